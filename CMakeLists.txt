@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(dlinspect VERSION ${version} LANGUAGES CXX)
+
+option(DLINSPECT_TORCH "Build the PyTorch extension, and not just the command" ON)
+option(DLINSPECT_TESTS "Offer the targets cpp_tests and cpp_benchmarks" OFF)
+option(DLINSPECT_WERROR "Treat compiler warnings as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+if(DLINSPECT_TORCH)
+  include(cmake/Torch.cmake)
+endif()
+include(cmake/Cuda.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(csrc)
+if(DLINSPECT_TORCH)
+  add_subdirectory(torch_ops)
+endif()
+if(DLINSPECT_TESTS)
+  enable_testing()
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
+  add_subdirectory(benchmarks EXCLUDE_FROM_ALL)
+endif()

@@ -1,0 +1,107 @@
+// A slot's state: the int64 words that `observe` merges tensors into.
+//
+//   gate | tag | tracked | lock | Summary | (BlockSpec, range) per block statistic | histogram
+//
+// Integers, because casting a module to bfloat16 would convert a floating buffer. The optional
+// parts follow from the length alone, which the host knows without reading device memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/common/block_range.h"
+#include "kernels/common/histogram.h"
+#include "kernels/common/summary.h"
+
+namespace dlinspect {
+
+// The kinds of work that a statistic can ask of a kernel, as bits.
+using Needs = int64_t;
+inline constexpr Needs kNeedCount = 1;
+inline constexpr Needs kNeedExtremes = 2;  // and the non-finite counts; set with each of the next 3
+inline constexpr Needs kNeedMoments = 4;
+inline constexpr Needs kNeedSmallValues = 8;  // zeros, and the smallest magnitude above them
+inline constexpr Needs kNeedHistogram = 16;
+DLINSPECT_HD Needs need_block(int index) { return Needs{1} << (32 + index); }
+
+inline constexpr int kMaxBlockStats = 16;
+
+inline constexpr int kGateWord = 0;     // the Needs to serve now; 0 closes the gate
+inline constexpr int kTagWord = 1;      // kStateTag
+inline constexpr int kTrackedWord = 2;  // the Needs that the state was made for
+inline constexpr int kLockWord = 3;     // held while a GPU kernel merges into the summary
+inline constexpr int kSummaryWord = 4;
+inline constexpr int kSummaryWords = sizeof(Summary) / sizeof(int64_t);
+inline constexpr int kFixedWords = kSummaryWord + kSummaryWords;
+
+// "dlinsp" and the layout version.
+inline constexpr int64_t kStateTag = 0x646C696E7370'0001;
+
+DLINSPECT_HD int block_spec_word(int index) { return kFixedWords + 2 * index; }
+DLINSPECT_HD int block_range_word(int index) { return block_spec_word(index) + 1; }
+
+struct StateShape {
+  int block_stats = 0;
+  bool histogram = false;
+
+  [[nodiscard]] DLINSPECT_HD int histogram_word() const { return block_spec_word(block_stats); }
+  [[nodiscard]] DLINSPECT_HD int words() const {
+    return histogram_word() + (histogram ? kHistogramBins : 0);
+  }
+
+  static std::optional<StateShape> of_length(int64_t words) {
+    static_assert(2 * kMaxBlockStats < kHistogramBins);
+    const bool histogram = words >= kFixedWords + kHistogramBins;
+    const int64_t block_words = words - kFixedWords - (histogram ? kHistogramBins : 0);
+    if (block_words < 0 || block_words % 2 != 0 || block_words / 2 > kMaxBlockStats) return {};
+    return StateShape{static_cast<int>(block_words / 2), histogram};
+  }
+};
+
+// What a state tracks.
+struct StateSpec {
+  Needs needs = kNeedCount;
+  int block_stats = 0;
+  BlockSpec blocks[kMaxBlockStats] = {};
+
+  [[nodiscard]] DLINSPECT_HD StateShape shape() const {
+    return {block_stats, (needs & kNeedHistogram) != 0};
+  }
+
+  // A word of the empty state, with its gate open.
+  [[nodiscard]] DLINSPECT_HD int64_t initial_word(int word) const {
+    if (word == kGateWord || word == kTrackedWord) return needs;
+    if (word == kTagWord) return kStateTag;
+    for (int i = 0; i < block_stats; ++i) {
+      if (word == block_spec_word(i)) return bit_cast<int64_t>(blocks[i]);
+    }
+    return 0;
+  }
+
+  void initialize(int64_t* state) const {
+    for (int word = 0; word < shape().words(); ++word) state[word] = initial_word(word);
+  }
+};
+
+DLINSPECT_HD Summary load_summary(const int64_t* state) {
+  Summary summary;
+  memcpy(&summary, state + kSummaryWord, sizeof(Summary));
+  return summary;
+}
+
+inline void store_summary(int64_t* state, const Summary& summary) {
+  memcpy(state + kSummaryWord, &summary, sizeof(Summary));
+}
+
+// Merges two host states of one spec.
+inline void merge_state(int64_t* into, const int64_t* other, StateShape shape) {
+  Summary summary = load_summary(into);
+  merge(summary, load_summary(other));
+  store_summary(into, summary);
+  for (int i = 0; i < shape.block_stats; ++i) {
+    into[block_range_word(i)] = greater(into[block_range_word(i)], other[block_range_word(i)]);
+  }
+  for (int word = shape.histogram_word(); word < shape.words(); ++word) into[word] += other[word];
+}
+
+}  // namespace dlinspect
