@@ -1,0 +1,25 @@
+#include "csrc/capture/exchange_layout.h"
+
+namespace dlinspect::capture {
+
+ExchangeLayout::ExchangeLayout(const Plan& plan) : arena_words(plan.arena_words()) {
+  for (const Slot& slot : plan.slots()) {
+    const StateShape shape = slot.spec.shape();
+    entries.push_back({slot.offset, first_words, second_words, shape, 0, 1, 0});
+    first_words += exchange::kFirstWords + shape.block_stats;
+    second_words += exchange::kSecondWords + (shape.histogram ? kHistogramBins : 0);
+    third_words += exchange::kThirdWords;
+  }
+}
+
+std::vector<int64_t> ExchangeLayout::unpack(std::span<const int64_t> first,
+                                            std::span<const double> second) const {
+  std::vector<int64_t> arena(arena_words);
+  for (const exchange::Entry& entry : entries) {
+    exchange::unpack(entry.shape, &first[entry.first_offset], &second[entry.second_offset],
+                     &arena[entry.state_offset]);
+  }
+  return arena;
+}
+
+}  // namespace dlinspect::capture

@@ -1,0 +1,67 @@
+#include "csrc/capture/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "csrc/errors.h"
+
+namespace dlinspect::capture {
+namespace {
+
+void add_metric(Slot& slot, const Stat& stat, size_t rule) {
+  const std::string name = stat.name();
+  auto metric = std::ranges::find(slot.metrics, name, &Metric::name);
+  if (metric == slot.metrics.end()) {
+    metric = slot.metrics.insert(metric, {name, track(stat, slot.spec), {}});
+  }
+  metric->rules.push_back(rule);
+}
+
+}  // namespace
+
+bool any_due(std::span<const size_t> rules, const DueRules& due) {
+  return std::ranges::any_of(rules, [&](size_t rule) { return due[rule]; });
+}
+
+Plan::Plan(config::Config config, std::span<const SlotRequest> requests)
+    : config_(std::move(config)), rules_(rules_of(config_)) {
+  for (const SlotRequest& request : requests) {
+    Slot& slot = slots_.emplace_back(
+        Slot{request.layer, request.tensor, request.rules, {}, {}, arena_words_});
+    for (const size_t rule : request.rules) {
+      try {
+        for (const Stat& stat : rules_.at(rule).stats->stats) add_metric(slot, stat, rule);
+      } catch (const InputError& error) {
+        throw ConfigError(fmt::format("{}: with the other sections that select {}, {}",
+                                      rules_[rule].section->layers.where, quote(slot.layer),
+                                      error.what()));
+      }
+    }
+    // Compiled code copies an input that is not aligned to 16 bytes.
+    arena_words_ += 2 * ceil_div(slot.spec.shape().words(), 2);
+  }
+}
+
+DueRules Plan::due_at(int64_t step) const {
+  DueRules due;
+  due.reserve(rules_.size());
+  for (const Rule& rule : rules_) due.push_back(rule.stats->schedule.is_due(step));
+  return due;
+}
+
+std::vector<int64_t> Plan::fresh_arena(const DueRules& due, Needs extra) const {
+  std::vector<int64_t> arena(arena_words_);
+  for (const Slot& slot : slots_) {
+    slot.spec.initialize(&arena[slot.offset]);
+    Needs gate = 0;
+    for (const Metric& metric : slot.metrics) {
+      if (any_due(metric.rules, due)) gate |= needs_of(metric.stat) | extra;
+    }
+    arena[slot.offset + kGateWord] = gate;
+  }
+  return arena;
+}
+
+}  // namespace dlinspect::capture

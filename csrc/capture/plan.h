@@ -1,0 +1,56 @@
+// The slots of a run, laid out side by side in one arena of states, and what is due when.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "csrc/capture/selection.h"
+
+namespace dlinspect::capture {
+
+struct Metric {
+  std::string name;
+  StatRef stat;
+  std::vector<size_t> rules;  // it is logged when any of them is due
+};
+
+struct Slot {
+  std::string layer;
+  TensorKind tensor;
+  std::vector<size_t> rules;
+  std::vector<Metric> metrics;
+  StateSpec spec;
+  int64_t offset = 0;  // of its state in the arena, in words
+};
+
+// For each rule, whether it is due.
+using DueRules = std::vector<bool>;
+
+bool any_due(std::span<const size_t> rules, const DueRules& due);
+
+class Plan {
+ public:
+  Plan(config::Config config, std::span<const SlotRequest> requests);
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
+
+  [[nodiscard]] const std::vector<Slot>& slots() const { return slots_; }
+  [[nodiscard]] const std::vector<Rule>& rules() const { return rules_; }
+  [[nodiscard]] int64_t arena_words() const { return arena_words_; }
+
+  [[nodiscard]] DueRules due_at(int64_t step) const;
+
+  // An empty arena whose gates ask for just the work that is due, and `extra` where any is.
+  [[nodiscard]] std::vector<int64_t> fresh_arena(const DueRules& due, Needs extra = 0) const;
+
+ private:
+  config::Config config_;
+  std::vector<Rule> rules_;  // these point into config_
+  std::vector<Slot> slots_;
+  int64_t arena_words_ = 0;
+};
+
+}  // namespace dlinspect::capture

@@ -1,0 +1,89 @@
+// dlinspect check CONFIG
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "csrc/capture/selection.h"
+#include "csrc/cli/commands.h"
+#include "csrc/config/config.h"
+
+namespace dlinspect::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct CheckOptions {
+  std::string config;
+  bool json = false;
+};
+
+Words stat_names(const config::StatsRule& rule) {
+  Words names;
+  for (const Stat& stat : rule.stats) names.push_back(stat.name());
+  return names;
+}
+
+Words feature_names(const config::Section& section) {
+  Words names;
+  for (const config::FeatureUse& use : section.low_precision_features) names.push_back(use.name);
+  return names;
+}
+
+void print_json(const config::Config& config) {
+  Json sections = Json::array();
+  for (const config::Section& section : config.sections) {
+    Json logs = Json::array();
+    for (const config::StatsRule& rule : section.stats) {
+      logs.push_back({{"tensor", rule.tensor},
+                      {"stats", stat_names(rule)},
+                      {"schedule", rule.schedule.describe()}});
+    }
+    sections.push_back({{"name", section.name},
+                        {"layers", section.layers.describe(SIZE_MAX)},
+                        {"logs", logs},
+                        {"low_precision_features", feature_names(section)}});
+  }
+  const Json result = {{"warnings", config.warnings}, {"sections", sections}};
+  fmt::print("{}\n", result.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+void print_text(const std::string& file, const config::Config& config) {
+  for (const config::Section& section : config.sections) {
+    fmt::print("{}: {}\n", section.name, section.layers.describe());
+    for (const config::StatsRule& rule : section.stats) {
+      fmt::print("  {:<10}  {}; {}\n", rule.tensor, fmt::join(stat_names(rule), ", "),
+                 rule.schedule.describe());
+    }
+    for (const std::string& feature : feature_names(section)) fmt::print("  {}\n", feature);
+  }
+  for (const std::string& warning : config.warnings) fmt::print("warning: {}\n", warning);
+  if (const auto problem = capture::unsupported_feature(config)) fmt::print("note: {}\n", *problem);
+  const size_t warnings = config.warnings.size();
+  fmt::print(
+      "{} is valid{}{}\n", file,
+      config.sections.empty() ? ", and does nothing: it has no enabled section" : "",
+      warnings == 0 ? "" : fmt::format(", with {} warning{}", warnings, warnings > 1 ? "s" : ""));
+}
+
+}  // namespace
+
+void add_check(CLI::App& app) {
+  const auto options = std::make_shared<CheckOptions>();
+  CLI::App* command = app.add_subcommand("check", "Validate a config and show what it will log");
+  command->add_option("CONFIG", options->config, "A YAML inspection config")->required();
+  command->add_flag("--json", options->json, "Print JSON");
+  command->footer("Example:\n  dlinspect check configs/projections.yaml");
+  command->callback([options] {
+    const config::Config config = config::load_config(options->config);
+    if (options->json) {
+      print_json(config);
+    } else {
+      print_text(options->config, config);
+    }
+  });
+}
+
+}  // namespace dlinspect::cli

@@ -1,0 +1,89 @@
+// An inspection config, validated and with all inheritance resolved. docs/config.md has the
+// grammar.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "csrc/config/node.h"
+#include "csrc/config/schedule.h"
+#include "csrc/config/selector.h"
+#include "csrc/config/stat_names.h"
+#include "csrc/config/targets.h"
+
+namespace dlinspect::config {
+
+// LogTensorStats, for one tensor.
+struct StatsRule {
+  std::string tensor;  // one of kTensorNames, or a name of the user's own
+  std::vector<Stat> stats;
+  Schedule schedule;
+};
+
+enum class Recipe : uint8_t { kDelayed, kCurrent, kBlock, kMxfp8, kNvfp4 };
+
+struct QuantStat {
+  std::string name;              // as logged
+  std::optional<Recipe> recipe;  // none: the layer's active one
+  std::string measure;           // such as "underflows%"
+  bool columnwise = false;
+};
+
+// LogFp8TensorStats or LogNvfp4TensorStats, for one tensor.
+struct QuantStatsRule {
+  TensorKind tensor;
+  std::vector<QuantStat> stats;
+  Schedule schedule;
+};
+
+enum class FakeFormat : uint8_t { kFp8E4M3, kFp8E5M2, kMxfp8E4M3, kMxfp8E5M2 };
+
+// FakeQuant if it has a format, else PerTensorScaling.
+struct CastRule {
+  Gemm gemm;
+  TensorKind tensor;
+  std::optional<FakeFormat> fake_format;
+  int margin = 0;
+  std::string where;
+};
+
+struct DumpRule {
+  TensorKind tensor;
+  bool high_precision = false;
+  bool quantized = false;
+  Schedule schedule;
+};
+
+struct FeatureUse {
+  std::string name;
+  std::string where;
+};
+
+struct Section {
+  std::string name;
+  LayerSelector layers;
+  std::vector<StatsRule> stats;
+
+  std::vector<FeatureUse> low_precision_features;  // whatever asked for the rules below
+  std::vector<QuantStatsRule> quant_stats;
+  std::vector<CastRule> casts;
+  std::vector<Gemm> high_precision_gemms;
+  std::vector<DumpRule> dumps;
+};
+
+struct Config {
+  std::vector<Section> sections;  // the enabled ones
+  Words warnings;
+};
+
+// These throw ConfigError for the first fault.
+Config parse_config(const Node& root);
+Config load_config(const std::filesystem::path& file);
+
+// configs/default.yaml, built in.
+Config default_config();
+
+}  // namespace dlinspect::config

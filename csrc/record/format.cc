@@ -1,0 +1,158 @@
+#include "csrc/record/format.h"
+
+#include <fmt/compile.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+#include <nlohmann/json.hpp>
+
+#include "csrc/errors.h"
+#include "csrc/text/words.h"
+#include "csrc/version.h"
+
+namespace dlinspect::record {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::string_view kFormatName = "dlinspect-record";
+
+void append_number(std::string& out, double value) {
+  if (std::isnan(value)) {
+    out += R"("NaN")";
+  } else if (std::isinf(value)) {
+    out += value > 0 ? R"("Infinity")" : R"("-Infinity")";
+  } else {
+    // The shortest digits that read back as the same double.
+    fmt::format_to(std::back_inserter(out), FMT_COMPILE("{}"), value);
+  }
+}
+
+// Members are written with a comma after each; this ends the object or array in its place.
+void close_with(std::string& out, char bracket) {
+  if (out.back() == ',') out.pop_back();
+  out += bracket;
+  out += ',';
+}
+
+void append_values(std::string& out, std::string_view key, const std::vector<Value>& values) {
+  out += quote(key) + ":{";
+  for (const Value& value : values) {
+    out += quote(value.stat) + ':';
+    append_number(out, value.value);
+    out += ',';
+  }
+  close_with(out, '}');
+}
+
+void append_slot(std::string& out, const SlotRecord& slot) {
+  out += fmt::format(R"({{"layer":{},"tensor":{},)", quote(slot.layer), quote(slot.tensor));
+  append_values(out, "stats", slot.values);
+  if (std::ranges::any_of(slot.values, [](const Value& v) { return v.source_rank.has_value(); })) {
+    out += R"("source_rank":{)";
+    for (const Value& value : slot.values) {
+      if (value.source_rank) out += fmt::format("{}:{},", quote(value.stat), *value.source_rank);
+    }
+    close_with(out, '}');
+  }
+  if (slot.histogram) {
+    out += R"("exponent_histogram":[)";
+    for (const auto& [exponent, count] : *slot.histogram) {
+      out += fmt::format("[{},{}],", exponent, count);
+    }
+    close_with(out, ']');
+  }
+  close_with(out, '}');
+}
+
+double parse_number(const Json& json) {
+  if (json == "NaN") return NAN;
+  if (json == "Infinity") return INFINITY;
+  if (json == "-Infinity") return -INFINITY;
+  return json.get<double>();
+}
+
+std::vector<Value> parse_values(const Json& values, const Json& source_ranks) {
+  std::vector<Value> parsed;
+  parsed.reserve(values.size());
+  for (const auto& [stat, number] : values.get_ref<const Json::object_t&>()) {
+    Value& value = parsed.emplace_back(Value{stat, parse_number(number), std::nullopt});
+    if (source_ranks.contains(stat)) value.source_rank = source_ranks.at(stat).get<int64_t>();
+  }
+  return parsed;
+}
+
+SlotRecord parse_slot(const Json& json) {
+  SlotRecord slot;
+  json.at("layer").get_to(slot.layer);
+  json.at("tensor").get_to(slot.tensor);
+  slot.values = parse_values(json.at("stats"), json.value("source_rank", Json()));
+  if (const auto bins = json.find("exponent_histogram"); bins != json.end()) {
+    slot.histogram.emplace();
+    for (const Json& bin : *bins) {
+      slot.histogram->push_back({bin.at(0).get<int>(), bin.at(1).get<int64_t>()});
+    }
+  }
+  return slot;
+}
+
+}  // namespace
+
+std::string format_header(const Header& header) {
+  const Json json = {{"format", kFormatName},
+                     {"version", kFormatVersion},
+                     {"written_by", fmt::format("dlinspect {}", kVersion)},
+                     {"start_step", header.start_step},
+                     {"world_size", header.world_size}};
+  return json.dump() + '\n';
+}
+
+std::string format_step(const StepRecord& record) {
+  std::string out = fmt::format(R"({{"step":{},"time":{:.6f},)", record.step, record.time);
+  if (record.rank) out += fmt::format(R"("rank":{},)", *record.rank);
+  if (!record.slots.empty()) {
+    out += R"("slots":[)";
+    for (const SlotRecord& slot : record.slots) append_slot(out, slot);
+    close_with(out, ']');
+  }
+  if (!record.scalars.empty()) append_values(out, "scalars", record.scalars);
+  close_with(out, '}');
+  out.back() = '\n';
+  return out;
+}
+
+std::optional<Header> parse_header(std::string_view line, const std::string& file) {
+  try {
+    const Json json = Json::parse(line);
+    if (json.at("format").get<std::string>() != kFormatName) return std::nullopt;
+    if (const auto version = json.at("version").get<int64_t>(); version > kFormatVersion) {
+      throw InputError(fmt::format(
+          "{}:1: the record has format version {}, and dlinspect {} reads up to {}; upgrade it",
+          file, version, kVersion, kFormatVersion));
+    }
+    return Header{json.at("start_step").get<int64_t>(), json.at("world_size").get<int64_t>()};
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<StepRecord> parse_step(std::string_view line) {
+  try {
+    const Json json = Json::parse(line);
+    StepRecord record;
+    json.at("step").get_to(record.step);
+    json.at("time").get_to(record.time);
+    if (json.contains("rank")) record.rank = json.at("rank").get<int64_t>();
+    if (json.contains("slots")) {
+      for (const Json& slot : json.at("slots")) record.slots.push_back(parse_slot(slot));
+    }
+    if (json.contains("scalars")) record.scalars = parse_values(json.at("scalars"), Json());
+    return record;
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace dlinspect::record
