@@ -1,0 +1,67 @@
+# Each target does its own set-up. `make help` lists them.
+PYTHON ?= python3
+TORCH ?= torch==2.14.1
+JOBS ?= $(shell nproc)
+
+VENV := $(CURDIR)/.venv
+BUILD := build/package
+# Where native libraries go if they cannot be installed system-wide.
+NATIVE := $(CURDIR)/build/native
+
+SYSTEM_PATH := $(PATH)
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(NATIVE)$(if $(CMAKE_PREFIX_PATH),:$(CMAKE_PREFIX_PATH))
+export MAX_JOBS := $(JOBS)
+
+.PHONY: help demo build native test test-cpp test-python bench lint format gpu-check gpu-bundle clean
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-12s %s\n", $$1, $$2}'
+
+demo: build  ## Train a small transformer under dlinspect and print its per-layer table
+	$(VENV)/bin/python examples/demo.py
+
+build: $(VENV)/.ready  ## Build the package and the command into .venv
+	@scripts/build.sh $(VENV) $(BUILD)
+
+native:
+	@PATH="$(SYSTEM_PATH)" scripts/native_dependencies.sh $(PYTHON) $(NATIVE)
+
+$(VENV)/.ready: requirements-dev.txt | native
+	test -x $(VENV)/bin/pip || PATH="$(SYSTEM_PATH)" $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --upgrade pip
+	$(VENV)/bin/pip install '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.lint-ready: requirements-lint.txt $(VENV)/.ready
+	$(VENV)/bin/pip install --quiet -r requirements-lint.txt
+	touch $@
+
+test: test-cpp test-python  ## Run all tests: GoogleTest, then pytest
+
+test-cpp: build
+	$(VENV)/bin/cmake --build $(BUILD) --parallel $(JOBS) --target cpp_tests cpp_benchmarks
+	$(VENV)/bin/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-python: build
+	$(VENV)/bin/pytest -q
+
+bench: build  ## Measure against PyTorch and nvdlfw-inspect
+	$(VENV)/bin/python benchmarks/kernels.py
+	$(VENV)/bin/python benchmarks/step_overhead.py
+	$(VENV)/bin/python benchmarks/collectives.py
+
+lint: build $(VENV)/.lint-ready  ## Run clang-format, clang-tidy, ruff and mypy
+	scripts/lint.sh $(BUILD)
+
+format: $(VENV)/.lint-ready  ## Format all code
+	scripts/lint.sh --fix
+
+gpu-check:  ## Check and time the CUDA kernels on a GPU; needs only nvcc and CMake
+	scripts/gpu_check.sh $(PYTHON) $(NATIVE)
+
+gpu-bundle: $(VENV)/.ready  ## Pack what gpu-check needs on a host with PyTorch but no network
+	scripts/gpu_bundle.sh $(NATIVE)
+
+clean:  ## Remove all that was built, except .venv
+	rm -rf build torch_ops/*.egg-info $(addprefix torch_ops/dlinspect/,*.so _build.py cmake include)

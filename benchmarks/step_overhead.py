@@ -1,0 +1,189 @@
+"""What watching every projection of a Llama adds to a training step, beside nvdlfw-inspect.
+
+Each variant has its own copy of the model, and they take steps in turn. dlinspect's time includes
+a flush, so the writer thread's work is counted too.
+"""
+
+import argparse
+import copy
+import math
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import dlinspect
+from timing import SIX, machine, median_ratio, require_right, time_in_turns, verdict
+
+# Hidden 512, 4 layers, 512 tokens.
+WIDTH, LAYERS, BATCH, LENGTH = 512, 4, 2, 256
+TARGETS: dict[str, dict[str, float]] = {
+    "eager": {"every step": 3, "not due": 0.5},
+    "compiled": {"every step": 5, "not due": 1},
+}
+
+
+def make_model() -> nn.Module:
+    if find_spec("transformers") is None:
+        print("transformers is missing, so this is the examples' Llama-style model")
+        sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+        from tiny_transformer import TinyTransformer
+
+        return TinyTransformer(WIDTH, LAYERS, heads=8, context=LENGTH)
+    import transformers
+
+    shape = transformers.LlamaConfig(
+        hidden_size=WIDTH,
+        intermediate_size=1376,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=8,
+        vocab_size=1024,
+        use_cache=False,
+    )
+    model: nn.Module = transformers.LlamaForCausalLM(shape)
+    return model
+
+
+def config(**schedule: int) -> dict[str, Any]:
+    tensors = ["activation", "weight", "gradient"]
+    feature = {"enabled": True, "tensors": tensors, "stats": SIX, **schedule}
+    layers = {"layer_name_regex_pattern": ".*_proj$"}
+    return {"projections": {"enabled": True, "layers": layers, "LogTensorStats": feature}}
+
+
+def projections(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules(prefix="model") if name.endswith("_proj")}
+
+
+def hook_plainly(model: nn.Module, take: Callable[[str, str, Tensor], object]) -> None:
+    def on_gradient(name: str, gradient: Tensor) -> None:
+        take(name, "gradient", gradient)
+
+    def on_forward(name: str, module: Any, args: tuple[Tensor], output: Tensor) -> None:
+        take(name, "activation", args[0].detach())
+        take(name, "weight", module.weight.detach())
+        output.register_hook(partial(on_gradient, name))
+
+    for name, module in projections(model).items():
+        module.register_forward_hook(partial(on_forward, name))
+
+
+class Training:
+    def __init__(self, original: nn.Module, tokens: Tensor, compiled: bool) -> None:
+        self.model = copy.deepcopy(original)
+        self.call = torch.compile(self.model, fullgraph=True) if compiled else self.model
+        # Tiny updates keep every copy on the same numbers.
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-7)
+        self.tokens = tokens
+        self.before_update: Callable[[], object] = lambda: None
+        self.after_update: Callable[[], object] = lambda: None
+
+    def step(self) -> None:
+        output = self.call(self.tokens)
+        logits = getattr(output, "logits", output)
+        nn.functional.cross_entropy(logits.flatten(0, 1), self.tokens.flatten()).backward()
+        self.before_update()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.after_update()
+        if self.tokens.is_cuda:
+            torch.cuda.synchronize()
+
+
+def check_first_step(run: Path, original: nn.Module, tokens: Tensor, tolerance: float) -> None:
+    values: dict[tuple[str, str], list[float]] = {}
+    for row in dlinspect.read(run):
+        if row["step"] == 0:
+            values.setdefault((row["layer"], row["tensor"]), []).append(row["value"])
+    plain = Training(original, tokens, compiled=False)
+    hook_plainly(plain.model, lambda *slot: require_right(values.pop(slot[:2]), slot[2], tolerance))
+    plain.step()
+    if values:
+        raise SystemExit(f"WRONG RESULT: unexpected rows for {list(values)}")
+
+
+def start_peer(training: Training, folder: Path, cleanup: ExitStack) -> None:
+    """It captures nothing by itself, so it gets the hooks that its users would write."""
+    import nvdlfw_inspect.api as peer
+
+    peer.initialize(config(), log_dir=str(folder))
+    cleanup.callback(peer.end_debug)
+    hook_plainly(
+        training.model,
+        lambda layer, name, x: peer.log_tensor_stats(layer, tensor=x, tensor_name=name),
+    )
+    training.before_update = peer.step
+
+
+def margin(seconds: list[float], baseline: list[float]) -> float:
+    """Half the width of the median ratio's 95% confidence interval, from its order statistics."""
+    ratios = sorted(a / b for a, b in zip(seconds, baseline, strict=True))
+    skipped = max(int(len(ratios) / 2 - math.sqrt(len(ratios))), 0)
+    return (ratios[-1 - skipped] - ratios[skipped]) / 2
+
+
+def measure(mode: str, device: str, rounds: int) -> None:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    original = make_model().to(device)
+    tokens = torch.randint(256, (BATCH, LENGTH), device=device)
+    with_peer = mode == "eager" and find_spec("nvdlfw_inspect") is not None
+    names = ["plain", "every step", "not due", *(["nvdlfw-inspect"] if with_peer else [])]
+    trainings = {name: Training(original, tokens, mode == "compiled") for name in names}
+
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        for name, start_step in (("every step", 0), ("not due", 10**9)):
+            training = trainings[name]
+            inspector = dlinspect.attach(
+                training.model, config(start_step=start_step), folder / name
+            )
+            training.before_update = cleanup.enter_context(inspector).step
+            training.after_update = inspector.flush
+        if with_peer:
+            start_peer(trainings["nvdlfw-inspect"], folder, cleanup)
+
+        work = {name: training.step for name, training in trainings.items()}
+        time_in_turns(work, 3, lambda: None)
+        check_first_step(folder / "every step", original, tokens, 1e-6 if mode == "eager" else 1e-3)
+        seconds = time_in_turns(work, rounds, lambda: None)
+
+    place = (
+        torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} thread(s)"
+    )
+    print(f"{mode}, {place}: a plain step takes {statistics.median(seconds['plain']) * 1e3:.0f} ms")
+    for name in names[1:]:
+        percent = 100 * (median_ratio(seconds[name], seconds["plain"]) - 1)
+        line = (
+            f"  {name:<15} {percent:+5.1f}% ± {100 * margin(seconds[name], seconds['plain']):.1f}"
+        )
+        target = TARGETS[mode].get(name)
+        print(
+            line + (f"   at most {target}%: {verdict(percent <= target)}" if target else ""),
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--mode", choices=list(TARGETS), help="only this one")
+    arguments = parser.parse_args()
+    print(f"Six statistics of activation, weight and gradient of each projection ({machine()})")
+    for mode in [arguments.mode] if arguments.mode else TARGETS:
+        for threads in (1, 2) if arguments.device == "cpu" else (torch.get_num_threads(),):
+            torch.set_num_threads(threads)
+            measure(mode, arguments.device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

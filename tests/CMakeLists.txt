@@ -1,0 +1,45 @@
+find_package(GTest REQUIRED CONFIG)
+
+add_custom_target(cpp_tests)
+
+function(add_cpp_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;OPTIONS")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE ${arg_OPTIONS})
+  target_link_options(${name} PRIVATE ${arg_OPTIONS})
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  add_dependencies(cpp_tests ${name})
+endfunction()
+
+add_cpp_test(kernel_tests
+  SOURCES kernels/cpu_observe_test.cc kernels/exchange_test.cc kernels/formats_test.cc
+          kernels/summary_test.cc
+  LIBRARIES dlinspect_cpu hwy::hwy Threads::Threads
+  OPTIONS -O2)
+
+add_cpp_test(core_tests
+  SOURCES csrc/config_test.cc csrc/naming_test.cc csrc/record_test.cc csrc/selection_test.cc
+          csrc/writer_test.cc
+  LIBRARIES dlinspect_core
+  OPTIONS -O0)
+
+# The shipped CUDA sources on host threads. This needs no CUDA toolkit.
+foreach(sanitizer address thread)
+  add_cpp_test(emulated_cuda_${sanitizer}
+    SOURCES cuda/emulated_kernels.cc cuda/emulated_test.cc
+    LIBRARIES dlinspect_cpu Threads::Threads
+    OPTIONS -fsanitize=${sanitizer} -O1 -g1 -Wno-unknown-pragmas)
+  target_include_directories(emulated_cuda_${sanitizer} BEFORE PRIVATE cuda/shim)
+endforeach()
+
+if(DLINSPECT_HAS_CUDA)
+  target_compile_definitions(kernel_tests PRIVATE DLINSPECT_HAS_CUDA_HEADERS)
+  target_link_libraries(kernel_tests PRIVATE CUDA::toolkit)
+  add_subdirectory(cuda)
+  add_dependencies(cpp_tests gpu_check)
+endif()
+
+if(DLINSPECT_TORCH)
+  add_cpp_test(libtorch_tests SOURCES torch_ops/api_test.cc LIBRARIES dlinspect_ops OPTIONS -O0)
+endif()

@@ -1,0 +1,76 @@
+"""What the compilers produced, and which way the dependencies point."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dlinspect
+from dlinspect import _build
+from support import COMMAND, ROOT
+
+PACKAGE = Path(dlinspect.__file__).parent
+
+
+def needed_libraries(binary):
+    table = subprocess.run(["readelf", "-d", binary], capture_output=True, text=True, check=True)
+    return " ".join(re.findall(r"NEEDED.*\[(.*)\]", table.stdout))
+
+
+def test_the_command_needs_no_pytorch_and_the_ops_no_python_or_gpu_driver():
+    assert "libyaml-cpp" in needed_libraries(COMMAND)
+    assert not re.search("torch|c10|python", needed_libraries(COMMAND))
+    assert not re.search(
+        r"python|libcuda\.|libcudart", needed_libraries(PACKAGE / "libdlinspect_ops.so")
+    )
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("kernels", "csrc|torch_ops|torch|ATen|c10|pybind11|Python"),
+        ("csrc", "torch_ops|torch|ATen|c10|pybind11|Python"),
+        ("torch_ops/ops", "pybind11|Python|torch_ops/(api|bindings|capture)"),
+        ("torch_ops/capture", "pybind11|Python|torch_ops/bindings"),
+    ],
+)
+def test_dependencies_point_one_way(folder, forbidden):
+    sources = [
+        file for file in (ROOT / folder).rglob("*") if file.suffix in (".h", ".cc", ".cu", ".cuh")
+    ]
+    assert sources
+    assert [
+        f for f in sources if re.search(rf'#include [<"]({forbidden})[/.]', f.read_text())
+    ] == []
+
+
+def test_another_pytorch_version_is_told_how_to_rebuild():
+    program = "import torch; torch.__version__ = '2.99.0'; import dlinspect"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert re.search(r"ImportError: .*but 2\.99\.0 is installed; rebuild it with", result.stderr)
+
+
+@pytest.mark.skipif(not (_build.CUDA and shutil.which("nvcc")), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_cuda_kernels_do_not_spill_and_load_128_bits(architecture):
+    kernels = {}
+    for source in sorted((ROOT / "kernels" / "cuda").glob("*.cu")):
+        flags = ["-std=c++20", "-O3", f"-I{ROOT}", f"-arch={architecture}"]
+        subprocess.run(["nvcc", *flags, "-ptx", source, "-o", "kernel.ptx"], check=True)
+        assemble = ["ptxas", "-v", f"-arch={architecture}", "kernel.ptx"]
+        report = subprocess.run(assemble, capture_output=True, text=True, check=True).stderr
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
+        for body in Path("kernel.ptx").read_text().split(".entry ")[1:]:
+            kernels[body.partition("(")[0]] = body
+
+    packets = {name: body for name, body in kernels.items() if "PacketSource" in name}
+    assert len(packets) == 12  # six formats, dense and strided
+    for name, body in packets.items():
+        assert re.search(r"ld\.global\.nc\.(v4\.[ub]32|v2\.[ub]64)", body), name
+        assert "shfl.sync.down" in body, name
+        assert ("e4m3x2" in body) == ("E4M3" in name and architecture == "sm_90"), name
+    # They would make the result depend on timing.
+    assert not re.search(r"\b(atom|red)\.\S*\.f(32|64)", "".join(kernels.values()))

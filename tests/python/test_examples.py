@@ -1,0 +1,75 @@
+"""Runs the examples as their docstrings say to."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dlinspect
+from support import COMMAND, ROOT, logged, steps_in
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_example(name, *arguments):
+    return run(sys.executable, ROOT / "examples" / name, *arguments)
+
+
+def test_the_demo_learns_and_ends_with_a_table():
+    output = run_example("demo.py")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < 0.6 * losses[0]
+    (line,) = (
+        line for line in output.splitlines() if line.startswith("model.layers.1.mlp.up_proj")
+    )
+    expected = logged()[99, "model.layers.1.mlp.up_proj", "output", "std"]
+    assert float(line.split()[1]) == pytest.approx(expected, rel=0.01)
+
+
+def test_fine_tuning_distilgpt2_matches_float64():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    assert "All 1,152 logged values match float64" in run_example(
+        "finetune_gpt2.py", "--steps", "2"
+    )
+
+
+@pytest.mark.parametrize("name", ["lightning_trainer.py", "hugging_face_trainer.py"])
+def test_trainers(name):
+    run_example(name)
+    assert steps_in(logged()) == list(range(20))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_libtorch_programs_run_without_python():
+    cmake = COMMAND.with_name("cmake")
+    prefix = f"-DCMAKE_PREFIX_PATH={dlinspect.cmake_prefix_path}"
+    run(cmake, "-S", ROOT / "examples" / "libtorch", "-B", "build", prefix)
+    run(cmake, "--build", "build", "--parallel", "2")
+    assert "python" not in run("ldd", "build/run_exported").replace("/python3.", "")
+
+    run_example("export_model.py", "model.pt")
+    lines = [line.split() for line in run("build/run_exported", "model.pt").splitlines()]
+    model = torch.jit.load("model.pt")
+    for tokens in torch.arange(256).reshape(4, 2, 32):
+        model(tokens)
+    expected = {
+        (r["layer"], r["tensor"], r["stat"]): r["value"] for r in dlinspect.read_exported(model)
+    }
+    assert {tuple(line[:3]): float(line[3]) for line in lines} == pytest.approx(expected, rel=1e-5)
+    assert expected["model.head", "output", "numel"] == 256 * 256
+
+    lines = [line.split() for line in run("build/observe_module").splitlines()]
+    assert lines[:3] == [["model"], ["model.up"], ["model.down"]]
+    assert ["model.up", "output", "numel", "384"] in lines
+    assert ["model.down", "gradient", "cur_amax", "1"] in lines

@@ -1,0 +1,142 @@
+"""Tests that need a CUDA device. `make gpu-check` runs them; they import only pytest and torch."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import dlinspect
+from reference import Reference, assert_exact, assert_logged
+from support import STATS, config, logged, mlp, opcheck_all
+
+pytestmark = pytest.mark.gpu
+
+ops = torch.ops.dlinspect
+
+
+@contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def batches(count):
+    return torch.randn(count, 4, 5, 6, device="cuda").unbind()
+
+
+def backward(model, x):
+    model(x).square().mean().backward()
+
+
+def eager_reference(model, inputs, tensors, frequency=1):
+    twin = copy.deepcopy(model)
+    reference = Reference(twin, tensors)
+    for step, x in enumerate(inputs):
+        twin.zero_grad()
+        backward(twin, x)
+        reference.step(due=step % frequency == 0)
+    return reference.expected
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e4m3fn, torch.int32],
+    ids=str,
+)
+def test_stats_on_any_layout(dtype):
+    x = (torch.randn(300, 3, 1024, device="cuda") * 30).to(dtype)
+    for view in (x, x.permute(2, 0, 1), x[:, 1], x[..., ::3], x.flatten()[1:], x[0, 0, 0]):
+        assert_exact(view)
+    assert torch.equal(ops.exponent_histogram(x).cpu(), ops.exponent_histogram(x.cpu()))
+
+
+def test_opcheck():
+    assert opcheck_all("cuda") == {"SUCCESS"}
+
+
+def test_observe_uses_the_current_stream_and_neither_waits_nor_allocates():
+    state, x = ops.new_state(STATS, "cuda"), torch.zeros(1 << 24, device="cuda")
+    torch.cuda.synchronize()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    with torch.cuda.stream(torch.cuda.Stream()), no_host_sync():
+        torch.cuda._sleep(10**8)
+        ops.observe(x.normal_(), state, True)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+    torch.cuda.synchronize()
+    assert_exact(x, ops.read_state(state, STATS))
+
+
+@pytest.mark.parametrize("moved", ["before attach", "after attach"])
+def test_training_is_logged_without_a_host_sync(moved):
+    model, inputs = mlp().cuda(), batches(4)
+    tensors = ["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
+    expected = eager_reference(model, inputs, tensors)
+    with dlinspect.attach(model.cpu() if moved == "after attach" else model, config()) as inspector:
+        backward(model.cuda(), inputs[0])
+        inspector.step()
+        with no_host_sync():
+            for x in inputs[1:]:
+                model.zero_grad()
+                backward(model, x)
+                inspector.step()
+    assert_logged(logged(), expected, tolerance=1e-5)
+
+
+def test_a_graph_captured_on_an_off_step_logs_the_due_ones():
+    model, inputs = mlp().cuda(), batches(6)
+    tensors = ["activation", "weight", "output", "gradient", "wgrad"]
+    expected = eager_reference(model, inputs, tensors, frequency=2)
+    expected = {slot: stats for slot, stats in expected.items() if slot[0] > 0}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    static = inputs[0].clone()
+    with dlinspect.attach(model, config(tensors, freq=2, start_step=1), optimizer=optimizer):
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            backward(model, static)
+        torch.cuda.synchronize()
+        model.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            backward(model, static)
+        for x in inputs:
+            static.copy_(x)
+            graph.replay()
+            optimizer.step()
+    assert_logged(logged(), expected, tolerance=1e-5)
+
+
+def test_inductors_cuda_graphs():
+    model, inputs = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).cuda(), batches(7)
+    tensors = ["activation", "output", "gradient"]
+    expected = eager_reference(model, inputs, tensors, frequency=2)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    with dlinspect.attach(model, config(tensors, freq=2)) as inspector:
+        for x in inputs:
+            model.zero_grad()
+            backward(compiled, x)
+            inspector.step()
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert_logged(logged(), expected, tolerance=1e-3)
+
+
+def test_one_rank_of_nccl(tmp_path):
+    model, inputs = mlp().cuda(), batches(2)
+    tensors = ["output", "wgrad"]
+    expected = eager_reference(model, inputs, tensors)
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with dlinspect.attach(model, config(tensors), group=dist.group.WORLD) as inspector:
+            for x in inputs:
+                model.zero_grad()
+                backward(model, x)
+                inspector.step()
+    finally:
+        dist.destroy_process_group()
+    assert_logged(logged(), expected, tolerance=1e-5)

@@ -1,0 +1,152 @@
+"""Merging over real gloo processes. The jobs themselves are in rank_cases.py."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+import dlinspect
+from dlinspect._ranks import collective_device
+from rank_cases import CASES
+from reference import assert_logged, reference_stats
+from support import config, logged, mlp, train
+
+
+@pytest.fixture
+def result(jobs):
+    return lambda name: jobs.result(CASES[name][0], name)
+
+
+def sources(log_dir):
+    rows = [row for row in dlinspect.read(log_dir) if row["rank"] is None]
+    return {(row["layer"], row["stat"]): row["source_rank"] for row in rows}
+
+
+def by_layer(log_dir, rank=None):
+    return {key[1:3]: value for key, value in logged(log_dir, rank).items()}
+
+
+def test_replicas_count_once_and_a_corrupt_one_shows(result):
+    log_dir, _ = result("replicas")
+    values = logged(log_dir)
+    assert values[0, "model.equal", "weight", "l1_norm"] == 4
+    assert values[0, "model.corrupt", "weight", "numel"] == 4
+    assert values[0, "model.corrupt", "weight", "inf_count"] == 1
+    assert sources(log_dir)["model.corrupt", "max"] == 1
+    assert [file.name for file in Path(log_dir).glob("*/*")] == ["record-0000.jsonl"]
+
+
+def test_the_holder_of_an_extreme_or_a_nan_is_kept(result):
+    log_dir, _ = result("extremes")
+    values, holders = logged(log_dir), sources(log_dir)
+    assert [holders["model.finite", s] for s in ("min", "max", "cur_amax", "mean")] == [
+        1,
+        0,
+        1,
+        None,
+    ]
+    for stat in ("min", "max", "mean"):
+        assert math.isnan(values[0, "model.nan", "output", stat])
+        assert holders["model.nan", stat] == 1
+    assert (values[0, "model.nan", "output", "nan_count"], holders["model.nan", "nan_count"]) == (
+        1,
+        1,
+    )
+
+
+def test_per_rank_records_stand_beside_the_merged_one(result):
+    log_dir, _ = result("extremes")
+    key = (0, "model.finite", "output", "mean")
+    assert [logged(log_dir, rank)[key] for rank in (0, 1, None)] == [2, -2.5, -0.25]
+
+
+def test_one_rank_may_watch_on_its_own(result):
+    log_dir, _ = result("on_their_own")
+    assert by_layer(f"{log_dir}/rank1", rank=1) == {("model", "weight"): 3}
+
+
+def test_experts_without_tokens_and_layers_on_one_rank(result):
+    log_dir, (on_first, on_second) = result("experts")
+    assert by_layer(log_dir) == {
+        ("model.e0", "output"): 6,
+        ("model.e0", "wgrad"): 12,
+        ("model.e1", "output"): 8,
+        ("model.e1", "wgrad"): 12,
+        ("model.head", "output"): 1,
+    }
+    (warning,) = on_first
+    assert 'fired: output of "model.idle", wgrad of "model.idle".' in warning
+    assert on_second == []
+
+
+def test_stages_whose_indices_restart(result):
+    log_dir, ((clashes, named), _) = result("restarted_indices")
+    assert '"model.0" (ReLU, but Tanh on rank 1)' in clashes[0]
+    assert named == []
+    assert by_layer(log_dir) == {("stage0.0", "output"): 1, ("stage1.0", "output"): 2}
+
+
+def test_a_disagreement_is_an_error_on_all_ranks_and_the_group_stays_usable(result):
+    log_dir, errors_by_rank = result("disagreements")
+    for errors in errors_by_rank:
+        assert "ranks differ" in errors["frequency"]
+        assert "rank 1 has <start_step=1>" in errors["start"]
+        assert 'did you mean "max"' in errors["bad on rank 0"]
+        assert 'did you mean "max"' in errors["bad on rank 1"]
+        assert "log_dir that can be written" in errors["folder"]
+    assert "attach failed on rank 1" in errors_by_rank[0]["bad on rank 1"]
+    assert by_layer(log_dir) == {("model", "weight"): 3}
+
+
+def test_a_rank_that_never_attaches_is_named(result):
+    _, (error, _) = result("absent_rank")
+    assert "rank 1 of the group has not called attach" in error
+
+
+def test_three_collectives_when_due_and_none_otherwise(result):
+    _, counts = result("collectives")
+    assert counts == [[3, 0, 3, 0]] * 2
+
+
+def test_uneven_and_empty_shards_merge_and_a_partial_is_refused(result):
+    log_dir, warnings = result("placements")
+    whole = reference_stats(torch.arange(1.0, 6.0))
+    slots = [("model.shard", "output"), ("model.replicate", "output"), ("model.weights", "weight")]
+    assert_logged(logged(log_dir), {(0, *slot): whole for slot in slots})
+    assert (
+        'output of "model.partial" is not logged: it is a DTensor with a Partial' in warnings[0][0]
+    )
+
+
+def test_marked_parameters_are_shards(result):
+    log_dir, _ = result("megatron_shards")
+    for suffix in ("", "-group0", "-group1"):
+        assert by_layer(log_dir + suffix) == {
+            ("model.norm", "weight"): 4,
+            ("model.fc", "weight"): 12,
+        }
+
+
+@pytest.mark.parametrize(
+    ("backends", "bound", "device"),
+    [
+        ("cpu:gloo,cuda:gloo", None, "cpu"),
+        ("cpu:gloo", None, "cpu"),
+        ("cuda:nccl", None, "cuda"),
+        ("cpu:gloo,cuda:nccl", torch.device("cuda:3"), "cuda:3"),
+    ],
+)
+def test_collectives_use_the_groups_device(backends, bound, device):
+    assert collective_device(backends, bound) == torch.device(device)
+
+
+def test_attaching_before_the_group_exists_is_noticed(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    monkeypatch.setenv("RANK", "5")
+    model = mlp()
+    with pytest.warns(dlinspect.InspectWarning, match="attach after init_process_group"):
+        inspector = dlinspect.attach(model, config(["output"], ["numel"], "2"))
+    with inspector:
+        train(model, inspector)
+    assert by_layer("dlinspect_runs/rank5", rank=5) == {("model.2", "output"): 12}

@@ -1,0 +1,81 @@
+// Capture for Python. Whatever may wait, for the writer or for other ranks, releases the GIL.
+#include "torch_ops/capture/capture.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "csrc/naming/walker.h"
+#include "torch_ops/bindings/bindings.h"
+#include "torch_ops/capture/rendezvous.h"
+
+namespace dlinspect::bindings {
+
+using capture::Capture;
+using capture::CaptureOptions;
+using capture::GroupOptions;
+
+void bind_capture(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<GroupOptions>(module, "GroupOptions")
+      .def(py::init<std::string, at::Device, int32_t, int32_t>(), py::arg("name"),
+           py::arg("device"), py::arg("tensor_parallel_size"), py::arg("tensor_parallel_rank"));
+
+  py::class_<CaptureOptions>(module, "CaptureOptions")
+      .def(py::init<>())
+      .def_readwrite("log_dir", &CaptureOptions::log_dir)
+      .def_readwrite("start_step", &CaptureOptions::start_step)
+      .def_readwrite("has_loggers", &CaptureOptions::has_loggers)
+      .def_readwrite("rank", &CaptureOptions::rank)
+      .def_readwrite("group", &CaptureOptions::group)
+      .def_readwrite("group_rank", &CaptureOptions::group_rank)
+      .def_readwrite("group_size", &CaptureOptions::group_size)
+      .def_readwrite("per_rank", &CaptureOptions::per_rank)
+      .def_readwrite("on_delay", &CaptureOptions::on_delay);
+
+  py::class_<Capture>(module, "Capture")
+      .def(py::init([](const config::Config& config, const capture::Selection& selection,
+                       const PythonModel& model, const CaptureOptions& options) {
+        const py::gil_scoped_release release;
+        return std::make_unique<Capture>(config, selection, naming::names_of(model.layers),
+                                         options);
+      }))
+      .def_property_readonly("local_slots", &Capture::local_slots)
+      .def_property_readonly("run_folder", &Capture::run_folder)
+      .def_property_readonly("step", &Capture::step)
+      .def("is_due", &Capture::is_due)
+      .def("set_copy", &Capture::set_copy)
+      .def(
+          "state",
+          [](Capture& self, size_t slot, at::Device device) {
+            return self.arenas().state(slot, device);
+          },
+          without_gil)
+      .def(
+          "clear", [](Capture& self) { self.arenas().clear(); }, without_gil)
+      .def(
+          "clear_weight_gradients", [](Capture& self) { self.arenas().clear_weight_gradients(); },
+          without_gil)
+      .def("end_step", &Capture::end_step, without_gil)
+      .def("note_skip", &Capture::note_skip, without_gil)
+      .def(
+          "flush", [](Capture& self) { self.writer().flush(); }, without_gil)
+      .def(
+          "close", [](Capture& self) { self.writer().close(); }, without_gil)
+      .def(
+          "next_for_loggers", [](Capture& self) { return self.writer().next_for_loggers(); },
+          without_gil)
+      .def("take_warnings", [](Capture& self) {
+        py::list warnings;
+        for (const std::string& warning : self.take_warnings()) {
+          warnings.append(py::bytes(warning).attr("decode")("utf-8", "replace"));
+        }
+        return warnings;
+      });
+
+  module.def("withdraw", &capture::withdraw, without_gil);
+}
+
+}  // namespace dlinspect::bindings

@@ -1,0 +1,49 @@
+// What `for_export` and `read_exported` need.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "csrc/capture/manifest.h"
+#include "csrc/capture/plan.h"
+#include "torch_ops/api/exported.h"
+#include "torch_ops/bindings/bindings.h"
+
+namespace dlinspect::bindings {
+namespace {
+
+// For each slot of the selection, all statistics that any rule asks of it, whatever the schedule.
+std::vector<Words> stats_by_slot(const config::Config& config,
+                                 const capture::Selection& selection) {
+  const capture::Plan plan(config, selection.slots);
+  std::vector<Words> stats;
+  for (const capture::Slot& slot : plan.slots()) {
+    Words& names = stats.emplace_back();
+    for (const capture::Metric& metric : slot.metrics) names.push_back(metric.name);
+  }
+  return stats;
+}
+
+Words selection_warnings(const config::Config& config, const capture::Selection& selection) {
+  Words warnings = config.warnings;
+  warnings.insert(warnings.end(), selection.warnings.begin(), selection.warnings.end());
+  for (const auto& [key, warning] : selection.misses) warnings.push_back(warning);
+  return warnings;
+}
+
+}  // namespace
+
+void bind_export(py::module_& module) {
+  module.attr("MANIFEST_BUFFER") = capture::kManifestBuffer;
+  py::class_<capture::ExportedSlot>(module, "ExportedSlot")
+      .def(py::init<std::string, std::string, std::string, Words>(), py::arg("layer"),
+           py::arg("tensor"), py::arg("path"), py::arg("stats"));
+  module.def("stats_by_slot", &stats_by_slot);
+  module.def("selection_warnings", &selection_warnings);
+  module.def("format_manifest", &capture::format_manifest);
+  module.def("read_exported", [](const std::map<std::string, at::Tensor>& tensors, bool reset) {
+    py::list rows;
+    append_rows(read_exported_tensors(tensors, reset), rows);
+    return rows;
+  });
+}
+
+}  // namespace dlinspect::bindings

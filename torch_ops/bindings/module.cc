@@ -1,0 +1,39 @@
+#include <string_view>
+
+#include "csrc/errors.h"
+#include "torch_ops/bindings/bindings.h"
+
+namespace dlinspect::bindings {
+namespace {
+
+// A message may quote a path or a config that is not UTF-8.
+void raise(PyObject* type, std::string_view message) {
+  const auto text = py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  PyErr_SetObject(type, text.ptr());
+}
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const ConfigError& error) {
+    raise(py::module_::import("dlinspect._errors").attr("ConfigError").ptr(), error.what());
+  } catch (const FileNotFound& error) {
+    raise(PyExc_FileNotFoundError, error.what());
+  } catch (const InputError& error) {
+    raise(PyExc_ValueError, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace dlinspect::bindings
+
+PYBIND11_MODULE(_C, module) {
+  using namespace dlinspect::bindings;
+  py::register_local_exception_translator(translate);
+  bind_config(module);
+  bind_model(module);
+  bind_record(module);
+  bind_capture(module);
+  bind_export(module);
+}

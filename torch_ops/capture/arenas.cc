@@ -1,0 +1,80 @@
+#include "torch_ops/capture/arenas.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "torch_ops/capture/transfer.h"
+#include "torch_ops/ops/backend.h"
+
+namespace dlinspect::capture {
+namespace {
+
+std::vector<int64_t> mask_weight_gradients(const Plan& plan) {
+  std::vector<int64_t> mask(plan.arena_words(), 1);
+  for (const Slot& slot : plan.slots()) {
+    if (slot.tensor != TensorKind::kWgrad) continue;
+    int64_t* state = &mask[slot.offset];
+    std::fill(state + kSummaryWord, state + slot.spec.shape().words(), 0);
+    for (int i = 0; i < slot.spec.block_stats; ++i) state[block_spec_word(i)] = 1;
+  }
+  return mask;
+}
+
+}  // namespace
+
+const Arenas::Arena& Arenas::on(at::Device device) {
+  for (const Arena& arena : arenas_) {
+    if (arena.live.device() == device) return arena;
+  }
+  ops::backend_for(device);
+  // Waited for, because a first use can come from any stream.
+  const auto place = [&](std::span<const int64_t> words) {
+    return upload(words, at::kCPU).to(device);
+  };
+  return arenas_.emplace_back(
+      Arena{place(fresh_), place(fresh_), place(mask_weight_gradients(plan_))});
+}
+
+at::Tensor Arenas::state(size_t slot_index, at::Device device) {
+  const Slot& slot = plan_.slots().at(slot_index);
+  const c10::InferenceMode make_ordinary_tensors(false);
+  const std::scoped_lock lock(mutex_);
+  const at::Tensor& arena = on(device).live;
+  return at::for_blob(arena.data_ptr<int64_t>() + slot.offset, {slot.spec.shape().words()})
+      .deleter([arena](void* /*data*/) {})
+      .options(arena.options())
+      .target_device(arena.device())
+      .make_tensor();
+}
+
+std::vector<at::Tensor> Arenas::tensors() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(arenas_.size());
+  for (const Arena& arena : arenas_) tensors.push_back(arena.live);
+  return tensors;
+}
+
+void Arenas::set_fresh(std::vector<int64_t> words) {
+  const std::scoped_lock lock(mutex_);
+  fresh_ = std::move(words);
+  for (Arena& arena : arenas_) {
+    arena.fresh = upload(fresh_, arena.live.device());
+    arena.live.copy_(arena.fresh);
+  }
+}
+
+void Arenas::clear() {
+  const std::scoped_lock lock(mutex_);
+  for (const Arena& arena : arenas_) arena.live.copy_(arena.fresh);
+}
+
+void Arenas::clear_weight_gradients() {
+  const std::scoped_lock lock(mutex_);
+  for (const Arena& arena : arenas_) arena.live.mul_(arena.without_weight_gradients);
+}
+
+}  // namespace dlinspect::capture

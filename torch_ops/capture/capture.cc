@@ -1,0 +1,177 @@
+#include "torch_ops/capture/capture.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <utility>
+
+#include "csrc/capture/readout.h"
+#include "torch_ops/capture/rendezvous.h"
+
+namespace dlinspect::capture {
+namespace {
+
+using record::StepRecord;
+
+double seconds_since_epoch() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+Decision settle(const config::Config& config, const Selection& selection,
+                const CaptureOptions& options) {
+  Offer offer{"", settings_of(config), selection.slots, selection.misses};
+  offer.settings.push_back(fmt::format("start_step={}", options.start_step));
+  offer.settings.push_back(fmt::format("per_rank={}", options.per_rank));
+  const auto begin_part = [&] { return record::begin_part(options.log_dir, options.start_step); };
+  if (options.group) return agree({options.group->name, begin_part, options.on_delay}, offer);
+  Decision decision = decide({{0, offer}});
+  decision.part = begin_part();
+  return decision;
+}
+
+std::vector<size_t> locate(const std::vector<SlotRequest>& wanted, const Plan& plan) {
+  std::map<std::pair<std::string_view, TensorKind>, size_t> index_of;
+  for (size_t i = 0; i < plan.slots().size(); ++i) {
+    index_of[{plan.slots()[i].layer, plan.slots()[i].tensor}] = i;
+  }
+  std::vector<size_t> indices;
+  indices.reserve(wanted.size());
+  for (const SlotRequest& slot : wanted) indices.push_back(index_of.at({slot.layer, slot.tensor}));
+  return indices;
+}
+
+std::vector<int64_t> join_devices(const Plan& plan, const std::vector<Download>& arenas) {
+  std::vector<int64_t> joined(plan.arena_words());
+  for (const Download& arena : arenas) merge_arena(plan, joined, arena.get<int64_t>());
+  return joined;
+}
+
+std::vector<Download> download_all(const std::vector<at::Tensor>& tensors) {
+  return {tensors.begin(), tensors.end()};
+}
+
+}  // namespace
+
+Capture::Capture(config::Config config, const Selection& selection, Words layer_names,
+                 const CaptureOptions& options)
+    : own_rank_(options.rank), step_(options.start_step) {
+  const Decision decision = settle(config, selection, options);
+  reports_silence_ = options.group_rank == 0;
+  if (reports_silence_) {
+    for (const Words& some : {config.warnings, selection.warnings, decision.warnings}) {
+      warnings_.insert(warnings_.end(), some.begin(), some.end());
+    }
+  }
+  reading_ = std::make_shared<Reading>(std::move(config), decision.slots, std::move(layer_names));
+  local_slots_ = locate(selection.slots, reading_->plan);
+  run_folder_ = decision.part.run;
+  if (options.group) {
+    rank_merge_.emplace(reading_->plan, *options.group, options.rank.value_or(0));
+    records_unmerged_ = options.per_rank;
+    reads_merged_ = options.group_rank == 0 || options.has_loggers;
+    // Equal summaries must be telling; see Note [Repeated activations].
+    if (options.group->tensor_parallel_size > 1) extra_needs_ = kNeedExtremes | kNeedMoments;
+  }
+  arenas_ = std::make_unique<Arenas>(reading_->plan);
+  due_ = reading_->plan.due_at(step_);
+  open_gates();
+  open_writer(decision.part, options);
+}
+
+void Capture::open_writer(const record::Part& part, const CaptureOptions& options) {
+  record::WriterOptions writing;
+  writing.header = {options.start_step, options.group_size};
+  if (options.group_rank == 0) writing.merged_file = part.file(std::nullopt);
+  if (records_unmerged_ && own_rank_) writing.rank_file = part.file(own_rank_);
+  writing.has_loggers = options.has_loggers;
+  writing.loggers_take_rank_records = own_rank_ && !options.group;
+  writer_ = std::make_unique<record::Writer>(writing);
+}
+
+bool Capture::is_due(size_t slot) const {
+  return any_due(reading_->plan.slots().at(slot).rules, due_);
+}
+
+void Capture::set_copy(size_t slot, int64_t copy) {
+  if (rank_merge_) rank_merge_->set_copy(slot, copy);
+}
+
+void Capture::open_gates() {
+  const Plan& plan = reading_->plan;
+  any_slot_due_ = std::ranges::any_of(plan.slots(),
+                                      [&](const Slot& slot) { return any_due(slot.rules, due_); });
+  arenas_->set_fresh(plan.fresh_arena(due_, extra_needs_));
+}
+
+bool Capture::end_step(const std::optional<at::Tensor>& loss_scale) {
+  if (any_slot_due_) submit_step(loss_scale);
+  DueRules next = reading_->plan.due_at(++step_);
+  const bool changes = next != due_;
+  if (changes) {
+    due_ = std::move(next);
+    open_gates();
+  } else if (any_slot_due_) {
+    arenas_->clear();
+  }
+  return changes;
+}
+
+// A model that is spread over several devices of one rank is joined on the host, which waits.
+at::Tensor Capture::single_arena() {
+  const std::vector<at::Tensor> arenas = arenas_->tensors();
+  if (arenas.size() == 1) return arenas.front();
+  return upload(join_devices(reading_->plan, download_all(arenas)), at::kCPU);
+}
+
+void Capture::submit_step(const std::optional<at::Tensor>& loss_scale) {
+  std::optional<RankMerge::Rounds> rounds;
+  if (rank_merge_) rounds = rank_merge_->merge(single_arena());
+  if (!reads_merged_) rounds.reset();
+  std::optional<std::vector<Download>> unmerged;
+  if (records_unmerged_) unmerged = download_all(arenas_->tensors());
+  if (!rounds && !unmerged) return;
+  std::optional<Download> scale;
+  if (loss_scale) scale.emplace(loss_scale->to(at::kDouble));
+
+  writer_->submit([reading = reading_, layout = rank_merge_ ? rank_merge_->layout() : nullptr,
+                   rounds, unmerged, scale, due = due_, step = step_, time = seconds_since_epoch(),
+                   rank = own_rank_, reports_silence = reports_silence_](Words& warnings) {
+    std::vector<StepRecord> records;
+    const auto add_record = [&](std::optional<int64_t> label, std::span<const int64_t> arena,
+                                std::span<const int64_t> third_round) {
+      if (reports_silence && records.empty()) {
+        if (auto warning = reading->silent_slots.check(step, due, arena))
+          warnings.push_back(*warning);
+      }
+      const Readout readout{arena, scale ? scale->get<double>().front() : 1, third_round};
+      records.push_back({step, time, label, read_slots(reading->plan, due, readout), {}});
+    };
+    if (rounds) {
+      add_record(std::nullopt,
+                 layout->unpack(rounds->first.get<int64_t>(), rounds->second.get<double>()),
+                 rounds->third.get<int64_t>());
+    }
+    if (unmerged) add_record(rank, join_devices(reading->plan, *unmerged), {});
+    return records;
+  });
+}
+
+void Capture::note_skip(int64_t step, const at::Tensor& found_inf) {
+  if (rank_merge_ && !reads_merged_) return;
+  writer_->submit([step, found = Download(found_inf.to(at::kDouble)), time = seconds_since_epoch(),
+                   rank = rank_merge_ ? std::nullopt : own_rank_](Words& /*warnings*/) {
+    StepRecord record{step, time, rank, {}, {}};
+    if (found.get<double>().front() != 0) record.scalars.push_back({"skipped", 1, std::nullopt});
+    return std::vector{record};
+  });
+}
+
+Words Capture::take_warnings() {
+  Words warnings = std::exchange(warnings_, {});
+  for (std::string& warning : writer_->take_warnings()) warnings.push_back(std::move(warning));
+  return warnings;
+}
+
+}  // namespace dlinspect::capture

@@ -1,0 +1,50 @@
+// Merges the arenas of a process group; see Note [Three rounds].
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "csrc/capture/exchange_layout.h"
+#include "torch_ops/capture/transfer.h"
+
+namespace dlinspect::capture {
+
+struct GroupOptions {
+  std::string name;
+  at::Device device = at::kCPU;  // where its collectives take their tensors
+  int32_t tensor_parallel_size = 1;
+  int32_t tensor_parallel_rank = 0;
+};
+
+class RankMerge {
+ public:
+  struct Rounds {
+    Download first;
+    Download second;
+    Download third;
+  };
+
+  RankMerge(const Plan& plan, GroupOptions group, int64_t rank);
+
+  // Says which copy of a parameter this rank holds a part of; see exchange::Entry.
+  void set_copy(size_t slot, int64_t copy);
+
+  // Collective. On a GPU it only enqueues work.
+  Rounds merge(const at::Tensor& arena);
+
+  // A copy that later calls leave alone, for unpacking on another thread.
+  [[nodiscard]] std::shared_ptr<const ExchangeLayout> layout() const { return offsets_; }
+
+ private:
+  GroupOptions group_;
+  int64_t rank_;
+  std::shared_ptr<const ExchangeLayout> offsets_;
+  std::vector<exchange::Entry> entries_;
+  at::Tensor entries_on_device_;  // undefined when out of date
+};
+
+}  // namespace dlinspect::capture

@@ -1,0 +1,172 @@
+#include "torch_ops/capture/rendezvous.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <set>
+#include <thread>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "csrc/errors.h"
+
+namespace dlinspect::capture {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kQuietWait = 30s;
+constexpr auto kFarewellWait = 10s;
+
+class Meeting {
+ public:
+  explicit Meeting(const std::string& group_name) {
+    const auto group = c10d::resolve_process_group(group_name);
+    store_ = group->getStore();
+    rank_ = group->getRank();
+    size_ = group->getSize();
+    // Each rank's nth attach meets the others' nth.
+    prefix_ = fmt::format("dlinspect/{}/", store_->add(fmt::format("dlinspect/rank{}", rank_), 1));
+  }
+
+  [[nodiscard]] bool presides() const { return rank_ == 0; }
+
+  // Most ranks make the same offer, and only the first of them sends it.
+  void post(const Offer& offer) {
+    const std::string bytes = serialize(offer);
+    const std::string key = fmt::format("offer{:x}", std::hash<std::string>()(bytes));
+    if (store_->add(prefix_ + key + "/makers", 1) == 1) set(key, bytes);
+    set(rank_key(rank_), key);
+    if (store_->add(prefix_ + "arrivals", 1) == size_) set("all_arrived", "yes");
+  }
+
+  std::vector<std::pair<int64_t, Offer>> distinct_offers() {
+    Words keys;
+    for (int rank = 0; rank < size_; ++rank) keys.push_back(prefix_ + rank_key(rank));
+    std::vector<std::pair<int64_t, Offer>> offers;
+    std::set<std::string> seen;
+    int64_t rank = 0;
+    for (const std::vector<uint8_t>& bytes : store_->multiGet(keys)) {
+      const std::string key(bytes.begin(), bytes.end());
+      if (seen.insert(key).second) offers.emplace_back(rank, parse_offer(get(key)));
+      ++rank;
+    }
+    return offers;
+  }
+
+  // Polls, since a blocking wait could be neither interrupted nor explained.
+  bool wait_for(const std::string& key, std::chrono::milliseconds limit,
+                const std::function<void(const std::string&)>& on_delay = {}) {
+    const auto start = std::chrono::steady_clock::now();
+    bool explained = false;
+    for (auto pause = 1ms; !store_->check({prefix_ + key}); pause = std::min(2 * pause, 500ms)) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited > limit) return false;
+      const bool explain = !explained && waited > kQuietWait;
+      if (on_delay) on_delay(explain ? "still waiting: " + absence() : "");
+      explained = explained || explain;
+      std::this_thread::sleep_for(pause);
+    }
+    return true;
+  }
+
+  std::string absence() {
+    constexpr int kMostRanksAsked = 64;
+    Words missing;
+    for (int rank = 0; rank < (presides() ? size_ : std::min(size_, kMostRanksAsked)); ++rank) {
+      if (!store_->check({prefix_ + rank_key(rank)})) missing.push_back(std::to_string(rank));
+    }
+    return fmt::format(
+        "{} of the group has not called attach. Call it on every rank, or pass merge=False to "
+        "watch ranks on their own",
+        missing.empty() ? "a rank" : "rank " + list_some(missing, 8));
+  }
+
+  void announce(const Decision& decision) {
+    set("decision", serialize(decision));
+    // This process may host the store, and may well exit on the error that it has just announced.
+    if (!decision.error.empty() && !leave()) wait_for("all_left", kFarewellWait);
+  }
+
+  // Returns whether this rank was the last.
+  bool leave() {
+    const bool last = store_->add(prefix_ + "departures", 1) == size_;
+    if (last) set("all_left", "yes");
+    return last;
+  }
+
+  std::string get(const std::string& key) {
+    const std::vector<uint8_t> bytes = store_->get(prefix_ + key);
+    return {bytes.begin(), bytes.end()};
+  }
+
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return store_->getTimeout(); }
+
+ private:
+  static std::string rank_key(int rank) { return fmt::format("rank{}", rank); }
+
+  void set(const std::string& key, const std::string& bytes) {
+    store_->set(prefix_ + key, std::vector<uint8_t>(bytes.begin(), bytes.end()));
+  }
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  int rank_;
+  int size_;
+  std::string prefix_;
+};
+
+Decision refusal(std::string error) {
+  Decision decision;
+  decision.error = std::move(error);
+  return decision;
+}
+
+Decision preside(Meeting& meeting, const Rendezvous& rendezvous) {
+  if (!meeting.wait_for("all_arrived", meeting.timeout(), rendezvous.on_delay)) {
+    return refusal("gave up waiting: " + meeting.absence());
+  }
+  Decision decision = decide(meeting.distinct_offers());
+  try {
+    if (decision.error.empty()) decision.part = rendezvous.begin_part();
+  } catch (const std::exception& error) {
+    return refusal(error.what());
+  }
+  return decision;
+}
+
+}  // namespace
+
+Decision agree(const Rendezvous& rendezvous, const Offer& offer) {
+  Meeting meeting(rendezvous.group_name);
+  meeting.post(offer);
+  Decision decision;
+  if (meeting.presides()) {
+    decision = preside(meeting, rendezvous);
+    meeting.announce(decision);
+  } else if (meeting.wait_for("decision", meeting.timeout(), rendezvous.on_delay)) {
+    decision = parse_decision(meeting.get("decision"));
+    if (!decision.error.empty()) meeting.leave();
+  } else {
+    decision = refusal("gave up waiting: " + meeting.absence());
+  }
+  if (!decision.error.empty()) throw ConfigError(decision.error);
+  return decision;
+}
+
+void withdraw(const std::string& group_name, const std::string& error) {
+  Meeting meeting(group_name);
+  Offer offer;
+  offer.error = error;
+  if (meeting.presides()) {
+    meeting.announce(decide({{0, offer}}));
+    return;
+  }
+  meeting.post(offer);
+  // A launcher ends all ranks when one exits, so the others get a moment to report the cause.
+  meeting.wait_for("decision", kFarewellWait);
+  meeting.leave();
+}
+
+}  // namespace dlinspect::capture

@@ -1,0 +1,26 @@
+"""Exact per-layer statistics for any PyTorch model, cheap enough to leave on.
+
+Importing the package also registers `torch.ops.dlinspect.*`.
+"""
+
+from dlinspect._attach import attach
+from dlinspect._errors import ConfigError, InspectWarning
+from dlinspect._export import for_export, read_exported
+from dlinspect._inspector import Inspector
+from dlinspect._model import layer_names
+from dlinspect._native import cmake_prefix_path
+from dlinspect._native import version as __version__
+from dlinspect._record import read
+
+__all__ = [
+    "ConfigError",
+    "InspectWarning",
+    "Inspector",
+    "__version__",
+    "attach",
+    "cmake_prefix_path",
+    "for_export",
+    "layer_names",
+    "read",
+    "read_exported",
+]

@@ -1,0 +1,106 @@
+"""`attach`: checks its arguments, agrees with the other ranks, and only then touches the model."""
+
+import operator
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dlinspect._config import ConfigSource, load_config
+from dlinspect._errors import warn
+from dlinspect._inspector import Inspector
+from dlinspect._model import ModelSource, roots_of
+from dlinspect._native import native
+from dlinspect._ranks import Ranks
+from dlinspect._sinks import sink_for
+from dlinspect._step_hooks import unwrap_optimizer
+from dlinspect._watch import require_hookable
+
+
+def _checked_step(start_step: Any) -> int:
+    try:
+        step = operator.index(start_step)
+    except TypeError:
+        raise TypeError(f"start_step is {start_step!r}; pass a whole number") from None
+    if not 0 <= step < 2**62:
+        raise ValueError(f"start_step is {step}; pass 0 for a new run, or the step to resume at")
+    return step
+
+
+def _on_delay(notice: str) -> None:
+    """Called while other ranks are awaited. Running Python code also lets Ctrl-C through."""
+    warn([notice] if notice else [])
+
+
+def attach(
+    model: ModelSource,
+    config: ConfigSource = None,
+    log_dir: str | os.PathLike[str] = "dlinspect_runs",
+    optimizer: torch.optim.Optimizer | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    group: Any = None,
+    recipe: Any = None,
+    loggers: Iterable[Any] = (),
+    start_step: int = 0,
+    *,
+    merge: bool = True,
+    per_rank: bool = False,
+    tensor_parallel_group: Any = None,
+) -> Inspector:
+    """Starts logging per-layer statistics of a model, without changing what it computes.
+
+    Args:
+        model: A module, a list of modules, or `{root name: module}`.
+        config: A YAML file's path, a dict, or None to watch every leaf layer.
+        log_dir: Where run folders go.
+        optimizer: Ends each step for you. Without it, call `inspector.step()`.
+        scaler: The GradScaler in use, so that gradients are logged unscaled.
+        group: The ranks to merge over; all of them by default. Each must call `attach`.
+        recipe: Reserved for FP8 and FP4 recipes, which this version does not have.
+        loggers: TensorBoard writers, wandb runs, Lightning loggers, or objects with
+            `log_scalar(name, value, iteration)`.
+        start_step: 0 starts a new run. A later step continues the newest run from there.
+        merge: False makes this rank log on its own, under `log_dir/rank<r>`, and never communicate.
+        per_rank: Records each rank's own values beside the merged ones.
+        tensor_parallel_group: For tensor parallelism that is neither DTensor's nor Megatron Core's.
+    """
+    ranks = Ranks(group, merge)
+    try:
+        if recipe is not None:
+            raise NotImplementedError(
+                f"recipe is {recipe!r}, but this version has no FP8 or FP4 recipes; leave it out"
+            )
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"scaler is a {type(scaler).__name__}; pass a torch.amp.GradScaler")
+        optimizer = None if optimizer is None else unwrap_optimizer(optimizer)
+        is_several = isinstance(loggers, Iterable) and not isinstance(loggers, str)
+        sinks = [sink_for(logger) for logger in (loggers if is_several else [loggers])]
+        named_roots = roots_of(model)
+        roots = [root for _, root in named_roots]
+        parsed = load_config(config)
+        named = native.Model(named_roots)
+        selection = native.Selection(parsed, named)
+        require_hookable(named, selection)
+
+        options = native.CaptureOptions()
+        options.log_dir = Path(log_dir).expanduser()
+        options.start_step = _checked_step(start_step)
+        options.has_loggers = bool(sinks)
+        options.per_rank = bool(per_rank)
+        options.on_delay = _on_delay
+        ranks.describe(options, roots, tensor_parallel_group)
+    except Exception as error:
+        ranks.withdraw(error)
+        raise
+
+    capture = native.Capture(parsed, selection, named, options)
+    inspector = Inspector(capture, ranks, sinks)
+    try:
+        inspector._install(roots, named, selection, optimizer, scaler)
+        warn([*ranks.warnings, *capture.take_warnings()])
+    except BaseException:
+        inspector.close()
+        raise
+    return inspector

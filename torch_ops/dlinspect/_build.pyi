@@ -1,0 +1,3 @@
+VERSION: str
+TORCH_MINOR_VERSION: str
+CUDA: bool

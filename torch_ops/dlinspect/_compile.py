@@ -1,0 +1,38 @@
+"""Settles how torch.compile treats hooks."""
+
+from typing import Any
+
+import torch._dynamo
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+
+def run_eagerly_unless_inlined(function: Any) -> None:
+    """A hook on the compiled module itself is outside its graph, and would get its own."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+class HookGuards:
+    """By default Dynamo does not check a module's hooks before it reuses a graph.
+
+    A watched block would then run the graph of an unwatched one, or the graph from before `attach`,
+    and log nothing. The setting is global, so it holds while any inspector is open.
+    """
+
+    _holders = 0
+    _saved = True
+
+    def __init__(self) -> None:
+        config = torch._dynamo.config
+        if HookGuards._holders == 0:
+            HookGuards._saved = config.skip_nnmodule_hook_guards
+        HookGuards._holders += 1
+        if config.skip_nnmodule_hook_guards:
+            config.skip_nnmodule_hook_guards = False
+            # What was compiled so far lacks the checks.
+            torch._dynamo.reset_code_caches()
+
+    def remove(self) -> None:
+        HookGuards._holders -= 1
+        if HookGuards._holders == 0:
+            torch._dynamo.config.skip_nnmodule_hook_guards = HookGuards._saved

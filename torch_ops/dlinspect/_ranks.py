@@ -1,0 +1,119 @@
+"""This process's place among the ranks, and which copy of each parameter it holds."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from dlinspect import _placement
+from dlinspect._native import native
+
+
+def collective_device(backend_config: str, bound: torch.device | None) -> torch.device:
+    """Where a group takes its tensors, given a config such as "cpu:gloo,cuda:nccl"."""
+    backends = dict(entry.split(":") for entry in backend_config.split(","))
+    if backends.get("cuda", "gloo") in ("gloo", "fake") and "cpu" in backends:
+        return torch.device("cpu")
+    if "cuda" not in backends:
+        raise ValueError(
+            f'the group\'s backends are "{backend_config}", and dlinspect merges on CPU or CUDA; '
+            "pass a gloo group as group="
+        )
+    return bound if bound is not None and bound.type == "cuda" else torch.device("cuda")
+
+
+def _megatron_tensor_group() -> Any:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return None
+    return state.get_tensor_model_parallel_group()
+
+
+def _dtensor_place(module: nn.Module, under_fsdp: bool = False) -> tuple[int, int] | None:
+    """The size of DTensor's tensor-parallel group and the rank in it, if the module uses one."""
+    under_fsdp = under_fsdp or isinstance(module, FSDPModule)
+    # FSDP2's parameters are DTensors too, and it puts its own mesh dimensions first.
+    if not under_fsdp or getattr(module, "_distribute_module_applied", False):
+        parameter: Any
+        for parameter in module.parameters(recurse=False):
+            if _placement.is_dtensor(parameter) and parameter.device_mesh.get_coordinate():
+                return parameter.device_mesh.shape[-1], parameter.device_mesh.get_coordinate()[-1]
+    places = (_dtensor_place(child, under_fsdp) for child in module.children())
+    return next((place for place in places if place is not None), None)
+
+
+class Ranks:
+    def __init__(self, group: Any, merge: bool) -> None:
+        distributed = dist.is_available() and dist.is_initialized()
+        if group is not None and not (distributed and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"group is {group!r}; pass a torch.distributed process group that holds this rank, "
+                "or None for all ranks"
+            )
+        self.rank: int | None = None
+        self.group: Any = None
+        self.warnings: list[str] = []
+        if distributed and merge:
+            chosen = group if group is not None else dist.group.WORLD
+            # A group of one is merged only on request: there is nothing to gain.
+            if group is not None or dist.get_world_size() > 1:
+                self.rank, self.group = dist.get_rank(), chosen
+        elif distributed:
+            self.rank = dist.get_rank()
+        elif os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in os.environ:
+            self.rank = int(os.environ["RANK"])
+            if merge:
+                self.warnings.append(
+                    f"this is rank {self.rank} of {os.environ['WORLD_SIZE']}, but there is no "
+                    "process group, so it logs on its own; attach after init_process_group"
+                )
+        self._copy_of_marked = 0
+        self._copies: dict[Any, int] = {}
+
+    def describe(
+        self, options: native.CaptureOptions, roots: Iterable[nn.Module], tensor_group: Any
+    ) -> None:
+        options.rank = self.rank
+        if self.group is None:
+            if self.rank is not None:
+                options.log_dir = options.log_dir / f"rank{self.rank}"
+            return
+        place = self._find_tensor_parallel_place(list(roots), tensor_group)
+        device = collective_device(dist.get_backend_config(self.group), self.group.bound_device_id)
+        options.group = native.GroupOptions(self.group.group_name, device, *place)
+        options.group_rank = self.group.rank()
+        options.group_size = self.group.size()
+
+    def _find_tensor_parallel_place(self, roots: list[nn.Module], group: Any) -> tuple[int, int]:
+        group = group if group is not None else _megatron_tensor_group()
+        if group is not None:
+            if not isinstance(group, dist.ProcessGroup):
+                raise TypeError(f"tensor_parallel_group is {group!r}; pass a process group")
+            self._copy_of_marked = min(dist.get_process_group_ranks(group))
+            return group.size(), group.rank()
+        for root in roots:
+            if isinstance(root, nn.parallel.DistributedDataParallel):
+                self._copy_of_marked = root.process_group.rank()
+        places = (_dtensor_place(root) for root in roots)
+        return next((place for place in places if place is not None), (1, 0))
+
+    def copy_of(self, parameter: Tensor, x: Any) -> int:
+        """A number shared by the ranks whose parts make up `x`, a weight or its gradient, once."""
+        if _placement.is_dtensor(x):
+            layout = (x.device_mesh, x.placements)
+            if layout not in self._copies:
+                self._copies[layout] = _placement.first_rank_of_copy(x)
+            return self._copies[layout]
+        if getattr(parameter, "tensor_model_parallel", False):
+            return self._copy_of_marked
+        return self.rank or 0
+
+    def withdraw(self, error: Exception) -> None:
+        """Lets the other ranks fail too, where they would wait for this one."""
+        if self.group is not None:
+            native.withdraw(self.group.group_name, str(error))

@@ -1,0 +1,106 @@
+"""Ends steps for the user, once per iteration, from an optimizer and a GradScaler."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def unwrap_optimizer(optimizer: Any) -> Optimizer:
+    """Accelerate and Lightning hand out wrappers whose own `step` runs no hooks."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}; pass one torch.optim.Optimizer (of "
+            "several, the first to step), or leave it out and call inspector.step()"
+        )
+    return optimizer
+
+
+class OptimizerHooks:
+    def __init__(
+        self, optimizer: Optimizer, end_step: Callable[[], None], discard: Callable[[], None]
+    ) -> None:
+        self._end_step = end_step
+        self._discard = discard
+        self._stepping = False  # a subclass's `super().step()` runs the hooks a second time
+        self._handles = [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+        ]
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._stepping:
+            return None
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._ending_step(kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], self._ending_step(args[1]), *args[2:])
+        else:
+            self._end_step()
+        self._stepping = True
+        return args, kwargs
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._stepping = False
+
+    def _ending_step(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """The step is the closure's first evaluation. L-BFGS makes more, at trial weights."""
+        evaluated = False
+
+        @torch.compiler.disable(recursive=False)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal evaluated
+            self._stepping = False  # in case the closure raises
+            loss = closure(*args, **kwargs)
+            self._discard() if evaluated else self._end_step()
+            evaluated = self._stepping = True
+            return loss
+
+        return cast(Callable[..., Any], wrapper)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+class ScalerHook:
+    """Stands in for `scaler.update`, the one call that an iteration makes even if it is skipped.
+
+    The scaler's tensors are read directly, since its public getters wait for the device.
+    """
+
+    def __init__(self, scaler: Any, on_update: Callable[[Tensor | None], None]) -> None:
+        self._scaler = scaler
+        self._on_update: Callable[[Tensor | None], None] | None = on_update
+        self._replaced = vars(scaler).get("update")
+        vars(scaler)["update"] = self
+
+    def scale(self) -> Tensor | None:
+        scale: Tensor | None = self._scaler._scale if self._scaler.is_enabled() else None
+        return scale
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._on_update is not None and self._scaler.is_enabled():
+            states = self._scaler._per_optimizer_states.values()
+            flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
+            flags = [flag.reshape(()).to(flags[0].device, non_blocking=True) for flag in flags]
+            self._on_update(torch.stack(flags).sum() if flags else None)
+        if self._replaced is not None:
+            return self._replaced(*args, **kwargs)
+        return type(self._scaler).update(self._scaler, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the scaler gets its plain method back."""
+        return getattr, (self._scaler, "update")
+
+    def remove(self) -> None:
+        self._on_update = None  # all that can be done if someone has wrapped us in turn
+        attributes = vars(self._scaler)
+        if attributes.get("update") is self:
+            del attributes["update"]
+            if self._replaced is not None:
+                attributes["update"] = self._replaced

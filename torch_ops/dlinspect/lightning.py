@@ -1,0 +1,119 @@
+"""Callbacks for Lightning, under either of its package names."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dlinspect._attach import attach
+from dlinspect._config import ConfigSource, load_config
+from dlinspect._inspector import Inspector
+
+
+def _callback_base() -> type:
+    """A trainer accepts only callbacks of its own package, so this derives from those in use."""
+    packages = ("lightning.pytorch", "pytorch_lightning")
+    installed = [name for name in packages if find_spec(name.partition(".")[0])]
+    if not installed:
+        raise ImportError("dlinspect.lightning needs Lightning: pip install lightning")
+    in_use = [name for name in installed if name in sys.modules] or installed
+    return type("Callback", tuple(import_module(name).Callback for name in in_use), {})
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = _callback_base()
+
+
+class InspectCallback(Callback):
+    """Attaches to the LightningModule for the length of each `fit`.
+
+    Steps are the trainer's `global_step`, and a resumed fit continues its run.
+
+    Args:
+        config: A YAML file's path, a dict, or None to watch every leaf layer.
+        log_dir: Where run folders go; `dlinspect_runs` in the trainer's root folder by default.
+        loggers: Instead of the trainer's own loggers; `()` for none.
+        **options: Passed to `dlinspect.attach`: `group`, `per_rank` and so on.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        loggers: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        load_config(config)  # fails now, and not once the cluster is up
+        self.inspector: Inspector | None = None
+        self.run_dir: Path | None = None
+        self._config = config
+        self._log_dir = log_dir
+        self._loggers = loggers
+        self._options = options
+        self._resumed_run: Path | None = None
+        self._is_manual = False
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        log_dir = self._log_dir or Path(trainer.default_root_dir) / "dlinspect_runs"
+        if self._resumed_run is not None and trainer.global_step > 0:
+            # The checkpoint's own run, which need not be the newest in the folder.
+            is_here = self._resumed_run.parent == Path(log_dir).expanduser().absolute()
+            log_dir = self._resumed_run if is_here and self._resumed_run.is_dir() else log_dir
+        trainer_loggers = trainer.loggers if trainer.is_global_zero else ()
+        self._is_manual = len(trainer.optimizers) != 1
+        self.inspector = attach(
+            trainer.strategy.model,
+            self._config,
+            log_dir,
+            optimizer=None if self._is_manual else trainer.optimizers[0],
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            loggers=trainer_loggers if self._loggers is None else self._loggers,
+            start_step=trainer.global_step,
+            **self._options,
+        )
+        self.run_dir = self.inspector.run_dir
+
+    # `training_step` need not call the module's own `forward`, so passes are marked from here.
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._mark_pass(training=True)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._mark_pass(training=False)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if (
+            self.inspector
+            and self._is_manual
+            and self.inspector.current_step <= trainer.global_step
+        ):
+            self.inspector.step()
+
+    def _mark_pass(self, training: bool) -> None:
+        if self.inspector is not None:
+            self.inspector._watch.passes.declare(training)
+
+    def on_save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self.inspector is not None:
+            self.inspector.flush()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        inspector, self.inspector = self.inspector, None
+        if inspector is not None:
+            inspector.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        inspector, self.inspector = self.inspector, None
+        if inspector is not None:
+            inspector.__exit__(type(exception))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.run_dir is None else {"run_dir": str(self.run_dir)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed_run = Path(state_dict["run_dir"])

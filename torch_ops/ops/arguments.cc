@@ -1,0 +1,83 @@
+#include "torch_ops/ops/arguments.h"
+
+#include "csrc/config/stat_names.h"
+#include "csrc/errors.h"
+
+namespace dlinspect::ops {
+
+DType dtype_of(const at::Tensor& x) {
+  switch (x.scalar_type()) {
+    case at::kFloat: return DType::kFloat32;
+    case at::kBFloat16: return DType::kBFloat16;
+    case at::kHalf: return DType::kFloat16;
+    case at::kDouble: return DType::kFloat64;
+    case at::kFloat8_e4m3fn: return DType::kE4M3;
+    case at::kFloat8_e5m2: return DType::kE5M2;
+    case at::kFloat8_e4m3fnuz: return DType::kE4M3Fnuz;
+    case at::kFloat8_e5m2fnuz: return DType::kE5M2Fnuz;
+    case at::kFloat8_e8m0fnu: return DType::kE8M0;
+    case at::kChar: return DType::kInt8;
+    case at::kBool:
+    case at::kByte: return DType::kUInt8;
+    case at::kShort: return DType::kInt16;
+    case at::kUInt16: return DType::kUInt16;
+    case at::kInt: return DType::kInt32;
+    case at::kUInt32: return DType::kUInt32;
+    case at::kLong: return DType::kInt64;
+    case at::kUInt64: return DType::kUInt64;
+    default: break;
+  }
+  C10_THROW_ERROR(TypeError, c10::str("dlinspect cannot read x of dtype ", x.scalar_type(),
+                                      x.is_complex() ? "; pass x.abs() or torch.view_as_real(x)"
+                                                     : "; convert it to a floating type"));
+}
+
+TensorView view_of(const at::Tensor& x) {
+  const TensorView view{x.const_data_ptr(), dtype_of(x), x.sizes(), x.strides()};
+  // FSDP frees the storage of a tensor that it does not need, and leaves its shape.
+  TORCH_CHECK_VALUE(x.numel() == 0 || x.storage().nbytes() > 0, "x has shape ", x.sizes(),
+                    " but its storage was freed; observe it while it holds data");
+  return view;
+}
+
+StateShape shape_of_state(const at::Tensor& state) {
+  const bool is_words =
+      state.scalar_type() == at::kLong && state.dim() == 1 && state.is_contiguous();
+  const auto shape = is_words
+                         ? StateShape::of_length(state.sym_numel().guard_int(__FILE__, __LINE__))
+                         : std::nullopt;
+  if (!shape) {
+    C10_THROW_ERROR(ValueError,
+                    c10::str("a ", state.scalar_type(), " tensor of shape ", state.sym_sizes(),
+                             " is not a state; make one with torch.ops.dlinspect.new_state"));
+  }
+  return *shape;
+}
+
+StateSpec spec_of_host_state(const at::Tensor& state) {
+  const auto words = static_cast<size_t>(shape_of_state(state).words());
+  try {
+    return spec_of_state({state.const_data_ptr<int64_t>(), words});
+  } catch (const InputError& error) {
+    C10_THROW_ERROR(ValueError, error.what());
+  }
+}
+
+std::vector<StatRef> track_names(std::span<const std::string> names, StateSpec& spec,
+                                 bool allow_histogram) {
+  std::vector<StatRef> stats;
+  stats.reserve(names.size());
+  for (const std::string& name : names) {
+    try {
+      stats.push_back(track(parse_stat(name), spec));
+    } catch (const InputError& error) {
+      C10_THROW_ERROR(ValueError, error.what());
+    }
+    TORCH_CHECK_VALUE(
+        allow_histogram || stats.back().kind != StatKind::kHistogram, name,
+        " is not one value; use the op exponent_histogram(x) or read_histogram(state)");
+  }
+  return stats;
+}
+
+}  // namespace dlinspect::ops

@@ -1,0 +1,30 @@
+// Checks the ops' arguments and puts them into the kernels' terms.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/common/statistics.h"
+#include "kernels/common/tensor_view.h"
+
+namespace dlinspect::ops {
+
+DType dtype_of(const at::Tensor& x);
+
+// Valid while `x` lives and keeps its shape.
+TensorView view_of(const at::Tensor& x);
+
+// Checks what can be checked without reading the state's memory.
+StateShape shape_of_state(const at::Tensor& state);
+
+// Also checks the tag.
+StateSpec spec_of_host_state(const at::Tensor& state);
+
+// Adds the named statistics to `spec`. The histogram is refused unless `allow_histogram`.
+std::vector<StatRef> track_names(std::span<const std::string> names, StateSpec& spec,
+                                 bool allow_histogram = false);
+
+}  // namespace dlinspect::ops

@@ -1,0 +1,39 @@
+#include <ATen/Parallel.h>
+
+#include "kernels/cpu/observe.h"
+#include "torch_ops/ops/backend.h"
+
+namespace dlinspect::ops {
+namespace {
+
+void on_torch_threads(int64_t count, const cpu::RangeTask& task) {
+  at::parallel_for(0, count, 1, task);
+}
+
+class CpuBackend : public Backend {
+  void initialize(const StateSpec& spec, const at::Tensor& state) const override {
+    spec.initialize(state.data_ptr<int64_t>());
+  }
+
+  void observe(const TensorView& x, const at::Tensor& state, StateShape shape) const override {
+    cpu::observe(x, state.data_ptr<int64_t>(), shape, on_torch_threads);
+  }
+
+  void evaluate(const at::Tensor& state, std::span<const StatRef> stats,
+                const at::Tensor& values) const override {
+    auto* value = values.data_ptr<double>();
+    for (const StatRef stat : stats)
+      *value++ = dlinspect::evaluate(stat, state.const_data_ptr<int64_t>());
+  }
+
+  void pack_round(const exchange::Buffers& buffers, int round,
+                  at::Device /*device*/) const override {
+    for (int64_t slot = 0; slot < buffers.slots; ++slot) exchange::pack(buffers, round, slot);
+  }
+};
+
+const CpuBackend kBackend;
+const bool kRegistered = register_backend(at::kCPU, &kBackend);
+
+}  // namespace
+}  // namespace dlinspect::ops

@@ -1,0 +1,51 @@
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "kernels/cuda/exchange.h"
+#include "kernels/cuda/observe.h"
+#include "torch_ops/ops/backend.h"
+
+namespace dlinspect::ops {
+namespace {
+
+// Makes a device current for a scope, and gives PyTorch's current stream on it.
+class OnDevice {
+ public:
+  explicit OnDevice(at::Device device)
+      : guard_(device), stream_(c10::cuda::getCurrentCUDAStream(device.index()).stream()) {}
+  [[nodiscard]] void* stream() const { return stream_; }
+
+ private:
+  c10::cuda::CUDAGuard guard_;
+  void* stream_;
+};
+
+class CudaBackend : public Backend {
+  void initialize(const StateSpec& spec, const at::Tensor& state) const override {
+    const OnDevice device(state.device());
+    cuda::initialize_state(spec, state.data_ptr<int64_t>(), device.stream());
+  }
+
+  void observe(const TensorView& x, const at::Tensor& state, StateShape shape) const override {
+    const OnDevice device(state.device());
+    cuda::observe(x, state.data_ptr<int64_t>(), shape, device.stream());
+  }
+
+  void evaluate(const at::Tensor& state, std::span<const StatRef> stats,
+                const at::Tensor& values) const override {
+    const OnDevice device(state.device());
+    cuda::evaluate_stats(state.const_data_ptr<int64_t>(), stats, values.data_ptr<double>(),
+                         device.stream());
+  }
+
+  void pack_round(const exchange::Buffers& buffers, int round, at::Device where) const override {
+    const OnDevice device(where);
+    cuda::pack_round(buffers, round, device.stream());
+  }
+};
+
+const CudaBackend kBackend;
+const bool kRegistered = register_backend(at::kCUDA, &kBackend);
+
+}  // namespace
+}  // namespace dlinspect::ops
