@@ -53,6 +53,8 @@ void decode(const void* data, DType dtype, int64_t stride, int64_t count, Real* 
     if constexpr (sizeof(Storage) == 1 && !std::is_same_v<F, Builtin<Storage, float>>) {
       const std::array<float, 256>& values = byte_values<F>();
       for (int64_t i = 0; i < count; ++i) out[i] = values[codes[i * stride]];
+    } else if (stride == 1) {
+      for (int64_t i = 0; i < count; ++i) out[i] = static_cast<Real>(F::decode(codes[i]));
     } else {
       for (int64_t i = 0; i < count; ++i) out[i] = static_cast<Real>(F::decode(codes[i * stride]));
     }

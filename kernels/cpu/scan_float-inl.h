@@ -104,6 +104,18 @@ HWY_INLINE auto sum_of_lanes(D d, hn::Vec<D> v) {
 // The float loop takes a multiple of this many elements.
 HWY_INLINE int64_t float_step() { return 4 * static_cast<int64_t>(hn::Lanes(FloatTag())); }
 
+// The loop has too much arithmetic per cache line for the processor to look far enough ahead.
+HWY_INLINE void prefetch_ahead(const void* data, size_t bytes) {
+  constexpr uintptr_t kDistance = 8192;
+  constexpr uintptr_t kCacheLine = 64;
+  for (uintptr_t line = 0; line < bytes; line += kCacheLine) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer may
+    // point
+    hwy::Prefetch(
+        reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + kDistance + line));
+  }
+}
+
 struct FloatSums {
   Summary summary;  // all but the moments, and only valid if abs_sum is finite
   double deviations;
@@ -133,6 +145,7 @@ HWY_NOINLINE FloatSums sum_in_float(const typename F::Storage* data, int64_t cou
     Floats squares0 = abs_sum;
     Floats squares1 = abs_sum;
     for (const int64_t stop = std::min(i + kStepsPerFloatSum * step, count); i < stop; i += step) {
+      prefetch_ahead(data + i, step * sizeof(*data));
       Floats x0, x1, x2, x3;
       load_pair(F{}, data + i, x0, x1);
       load_pair(F{}, data + i + step / 2, x2, x3);

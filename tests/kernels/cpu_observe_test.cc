@@ -70,6 +70,11 @@ TEST_P(CpuObserve, AnyLayout) {
   }
 }
 
+TEST_P(CpuObserve, BlocksWiderThanAStrip) {
+  const StateSpec spec{kNeedCount | need_block(0) | need_block(1), 2, {{1100, 1, 0}, {1100, 2, 0}}};
+  expect_right(layout_cases(DType::kFloat32), spec);
+}
+
 TEST_P(CpuObserve, AnyFormat) { expect_right(format_cases(), spec_of_everything()); }
 
 TEST_P(CpuObserve, EachHalfPrecisionCodeDecodesInTheVectorLoop) {
