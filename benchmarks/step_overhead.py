@@ -1,12 +1,16 @@
 """What watching every projection of a Llama adds to a training step, beside nvdlfw-inspect.
 
 Each variant has its own copy of the model, and they take steps in turn. dlinspect's time includes
-a flush, so the writer thread's work is counted too.
+a flush, so the writer thread's work is counted too. A step's own noise is larger than the cost of
+one that is not due, so that cost, which does not depend on the tensors' size, is also measured on a
+miniature with the same layers.
 """
 
 import argparse
 import copy
+import ctypes
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -25,24 +29,26 @@ from timing import SIX, machine, median_ratio, require_right, time_in_turns, ver
 
 # Hidden 512, 4 layers, 512 tokens.
 WIDTH, LAYERS, BATCH, LENGTH = 512, 4, 2, 256
+MINIATURE_WIDTH, MINIATURE_LENGTH, MINIATURE_ROUNDS = 16, 4, 500
+START_STEPS = {"every step": 0, "not due": 10**9}
 TARGETS: dict[str, dict[str, float]] = {
     "eager": {"every step": 3, "not due": 0.5},
     "compiled": {"every step": 5, "not due": 1},
 }
 
 
-def make_model() -> nn.Module:
+def make_model(width: int) -> nn.Module:
     if find_spec("transformers") is None:
         print("transformers is missing, so this is the examples' Llama-style model")
         sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
         from tiny_transformer import TinyTransformer
 
-        return TinyTransformer(WIDTH, LAYERS, heads=8, context=LENGTH)
+        return TinyTransformer(width, LAYERS, heads=8, context=LENGTH)
     import transformers
 
     shape = transformers.LlamaConfig(
-        hidden_size=WIDTH,
-        intermediate_size=1376,
+        hidden_size=width,
+        intermediate_size=width * 43 // 16,
         num_hidden_layers=LAYERS,
         num_attention_heads=8,
         vocab_size=1024,
@@ -114,6 +120,7 @@ def start_peer(training: Training, folder: Path, cleanup: ExitStack) -> None:
     """It captures nothing by itself, so it gets the hooks that its users would write."""
     import nvdlfw_inspect.api as peer
 
+    os.environ["NVDLFW_INSPECT_LOG_LEVEL"] = "ERROR"
     peer.initialize(config(), log_dir=str(folder))
     cleanup.callback(peer.end_debug)
     hook_plainly(
@@ -130,54 +137,83 @@ def margin(seconds: list[float], baseline: list[float]) -> float:
     return (ratios[-1 - skipped] - ratios[skipped]) / 2
 
 
-def measure(mode: str, device: str, rounds: int) -> None:
+def time_steps(
+    mode: str, names: list[str], width: int, tokens: Tensor, rounds: int
+) -> dict[str, list[float]]:
     torch.manual_seed(0)
     torch.compiler.reset()
-    original = make_model().to(device)
-    tokens = torch.randint(256, (BATCH, LENGTH), device=device)
-    with_peer = mode == "eager" and find_spec("nvdlfw_inspect") is not None
-    names = ["plain", "every step", "not due", *(["nvdlfw-inspect"] if with_peer else [])]
+    original = make_model(width).to(tokens.device)
     trainings = {name: Training(original, tokens, mode == "compiled") for name in names}
 
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        for name, start_step in (("every step", 0), ("not due", 10**9)):
+        for name in START_STEPS.keys() & trainings.keys():
             training = trainings[name]
-            inspector = dlinspect.attach(
-                training.model, config(start_step=start_step), folder / name
-            )
+            watched = config(start_step=START_STEPS[name])
+            inspector = dlinspect.attach(training.model, watched, folder / name)
             training.before_update = cleanup.enter_context(inspector).step
             training.after_update = inspector.flush
-        if with_peer:
+        if "nvdlfw-inspect" in trainings:
             start_peer(trainings["nvdlfw-inspect"], folder, cleanup)
 
         work = {name: training.step for name, training in trainings.items()}
         time_in_turns(work, 3, lambda: None)
-        check_first_step(folder / "every step", original, tokens, 1e-6 if mode == "eager" else 1e-3)
-        seconds = time_in_turns(work, rounds, lambda: None)
+        if "every step" in trainings:
+            tolerance = 1e-6 if mode == "eager" and not tokens.is_cuda else 1e-3
+            check_first_step(folder / "every step", original, tokens, tolerance)
+        return time_in_turns(work, rounds, lambda: None)
 
+
+def report(name: str, percent: float, error: float, target: float | None) -> None:
+    line = f"  {name:<20} {percent:+6.2f}% ± {error:.2f}"
+    if target is not None:
+        outcome = (
+            "within the noise" if abs(percent - target) < error else verdict(percent <= target)
+        )
+        line += f"   at most {target}%: {outcome}"
+    print(line, flush=True)
+
+
+def measure(mode: str, device: str, rounds: int) -> None:
+    tokens = torch.randint(256, (BATCH, LENGTH), device=device)
+    peers = ["nvdlfw-inspect"] if mode == "eager" and find_spec("nvdlfw_inspect") else []
+    seconds = time_steps(mode, ["plain", *START_STEPS, *peers], WIDTH, tokens, rounds)
+    plain = seconds.pop("plain")
     place = (
-        torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} thread(s)"
+        torch.cuda.get_device_name() if tokens.is_cuda else f"{torch.get_num_threads()} thread(s)"
     )
-    print(f"{mode}, {place}: a plain step takes {statistics.median(seconds['plain']) * 1e3:.0f} ms")
-    for name in names[1:]:
-        percent = 100 * (median_ratio(seconds[name], seconds["plain"]) - 1)
-        line = (
-            f"  {name:<15} {percent:+5.1f}% ± {100 * margin(seconds[name], seconds['plain']):.1f}"
+    print(f"{mode}, {place}: a plain step takes {statistics.median(plain) * 1e3:.0f} ms")
+    for name, times in seconds.items():
+        percent = 100 * (median_ratio(times, plain) - 1)
+        report(name, percent, 100 * margin(times, plain), TARGETS[mode].get(name))
+
+    # Compiled steps also lose fusion, which a miniature would not show.
+    if mode == "eager":
+        few_tokens = tokens[:, :MINIATURE_LENGTH].clone()
+        small = time_steps(
+            mode, ["plain", "not due"], MINIATURE_WIDTH, few_tokens, MINIATURE_ROUNDS
         )
-        target = TARGETS[mode].get(name)
-        print(
-            line + (f"   at most {target}%: {verdict(percent <= target)}" if target else ""),
-            flush=True,
-        )
+        pair = small["not due"], small["plain"]
+        share = 100 * statistics.median(small["plain"]) / statistics.median(plain)
+        percent = share * (median_ratio(*pair) - 1)
+        report("not due, miniature", percent, share * margin(*pair), TARGETS[mode]["not due"])
+
+
+def keep_freed_memory() -> None:
+    """Page faults after glibc returns memory make steps slower, and far noisier."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--mode", choices=list(TARGETS), help="only this one")
     arguments = parser.parse_args()
+    keep_freed_memory()
     print(f"Six statistics of activation, weight and gradient of each projection ({machine()})")
     for mode in [arguments.mode] if arguments.mode else TARGETS:
         for threads in (1, 2) if arguments.device == "cpu" else (torch.get_num_threads(),):

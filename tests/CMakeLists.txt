@@ -42,4 +42,9 @@ endif()
 
 if(DLINSPECT_TORCH)
   add_cpp_test(libtorch_tests SOURCES torch_ops/api_test.cc LIBRARIES dlinspect_ops OPTIONS -O0)
+
+  # Never built: it gives clang-tidy their flags. pytest builds them against the installed package.
+  add_library(libtorch_examples OBJECT
+    ../examples/libtorch/observe_module.cc ../examples/libtorch/run_exported.cc)
+  target_link_libraries(libtorch_examples PRIVATE dlinspect_ops)
 endif()

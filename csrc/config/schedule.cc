@@ -50,7 +50,11 @@ const Words& schedule_keys() {
 Schedule parse_schedule(const Target& target, Words& warnings) {
   Schedule schedule;
   const Node* frequency = target.find("freq");
-  if (frequency != nullptr && !frequency->is_null()) schedule.frequency = frequency->as_integer(1);
+  if (frequency != nullptr && frequency->is_null()) {
+    warnings.push_back(frequency->locate("is empty, and read as 1"));
+  } else if (frequency != nullptr) {
+    schedule.frequency = frequency->as_integer(1);
+  }
 
   const Node* list = target.find("start_end_list");
   if (list != nullptr && !list->is_null() &&

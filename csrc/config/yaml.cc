@@ -130,11 +130,24 @@ void require_one_document(const std::string& text, const std::string& source) {
   throw ConfigError(source + ": not valid YAML: a stray comma or bracket follows the content");
 }
 
+// yaml-cpp takes a lone carriage return for text, so one comment would swallow such a file.
+std::string with_line_feeds(std::string text) {
+  const bool is_utf8 = text.find('\0') == std::string::npos;
+  if (!is_utf8 && text.find('\n') != std::string::npos) return text;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
+  }
+  return text;
+}
+
 std::string hint_for(const std::string& text, const YAML::Mark& mark) {
   std::istringstream lines(text);
   std::string line;
   for (int i = 0; i <= mark.line; ++i) std::getline(lines, line);
   if (line.find('\t') != std::string::npos) return "indent with spaces, not tabs";
+  if (line.starts_with("```")) return "remove the Markdown fences";
+  if (text.find("\u00A0") != std::string::npos)
+    return "replace the no-break spaces with plain ones";
   if (line.find("regex") != std::string::npos) return "put the pattern in single quotes";
   return "check the indentation, quotes and brackets on this line and the one above";
 }
@@ -174,7 +187,7 @@ Node read_yaml(const std::filesystem::path& file) {
     throw ConfigError(
         fmt::format("{}: larger than {} MiB; is this the config?", name, kMaxFileBytes >> 20));
   }
-  return parse_yaml(text, name);
+  return parse_yaml(with_line_feeds(std::move(text)), name);
 }
 
 }  // namespace dlinspect::config

@@ -41,8 +41,7 @@ template <class Row>
 void for_each_row(const StepRecord& record, const Row& row) {
   for (const SlotRecord& slot : record.slots) {
     for (const Value& value : slot.values) row(&slot, value);
-    if (!slot.histogram) continue;
-    for (const auto& [exponent, count] : *slot.histogram) {
+    for (const auto& [exponent, count] : slot.histogram.value_or(std::vector<ExponentBin>())) {
       const std::string stat = "exponent_histogram[" + std::to_string(exponent) + "]";
       row(&slot, Value{stat, static_cast<double>(count), std::nullopt});
     }

@@ -108,11 +108,10 @@ HWY_INLINE int64_t float_step() { return 4 * static_cast<int64_t>(hn::Lanes(Floa
 HWY_INLINE void prefetch_ahead(const void* data, size_t bytes) {
   constexpr uintptr_t kDistance = 8192;
   constexpr uintptr_t kCacheLine = 64;
+  // An integer, because it may lie past the end, where no pointer may point.
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + kDistance;
   for (uintptr_t line = 0; line < bytes; line += kCacheLine) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the end, where no pointer may
-    // point
-    hwy::Prefetch(
-        reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + kDistance + line));
+    hwy::Prefetch(reinterpret_cast<const char*>(ahead + line));  // NOLINT(*-no-int-to-ptr)
   }
 }
 

@@ -51,7 +51,7 @@ class Accumulator {
       add_small_value(x);
       add_extremes(1, x, x);
     } else {
-      nans_ += x != x ? 1 : 0;
+      nans_ += fabs(x) == kInfinity ? 0 : 1;
       positive_infs_ += x > 0 ? 1 : 0;
       negative_infs_ += x < 0 ? 1 : 0;
     }

@@ -14,7 +14,7 @@ namespace dlinspect::testing {
 template <template <class> class Memory>
 struct CudaChecks {
   static std::vector<int64_t> observed(const Tensor& x, const StateSpec& spec,
-                                       std::vector<int64_t> start, int times = 1) {
+                                       const std::vector<int64_t>& start, int times = 1) {
     Memory<uint8_t> storage(x.bytes);
     Memory<int64_t> state(start);
     for (int i = 0; i < times; ++i) {

@@ -83,10 +83,11 @@ def test_check_has_help_and_reports_warnings():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_windows_encodings_and_line_ends(encoding):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_other_encodings_and_line_ends(encoding, line_end):
     text = yaml.dump(config(layers={"layer_types": ["größe"]}), allow_unicode=True)
     Path("plain.yaml").write_text(text, "utf-8")
-    Path("other.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    Path("other.yaml").write_bytes(f"# note\n{text}".replace("\n", line_end).encode(encoding))
     expected = json.loads(check("plain.yaml", "--json").stdout)
     assert json.loads(check("other.yaml", "--json").stdout) == expected
 

@@ -1,4 +1,4 @@
-#include <string_view>
+#include <cstring>
 
 #include "csrc/errors.h"
 #include "torch_ops/bindings/bindings.h"
@@ -7,9 +7,9 @@ namespace dlinspect::bindings {
 namespace {
 
 // A message may quote a path or a config that is not UTF-8.
-void raise(PyObject* type, std::string_view message) {
+void raise(PyObject* type, const char* message) {
   const auto text = py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+      PyUnicode_DecodeUTF8(message, static_cast<Py_ssize_t>(std::strlen(message)), "replace"));
   PyErr_SetObject(type, text.ptr());
 }
 
