@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -16,9 +17,10 @@ struct ExchangeLayout {
 
   // The merged arena, from host copies of the first two rounds.
   [[nodiscard]] std::vector<int64_t> unpack(std::span<const int64_t> first,
-                                            std::span<const double> second) const;
+                                            std::span<const double> second);
 
   std::vector<exchange::Entry> entries;
+  std::deque<bool> repeated;  // the last verdict for each slot
   int64_t arena_words;
   int64_t first_words = 0;
   int64_t second_words = 0;

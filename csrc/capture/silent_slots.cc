@@ -13,7 +13,7 @@ std::string_view likely_cause(TensorKind tensor) {
     case TensorKind::kActivation:
     case TensorKind::kOutput:
       return "the layer was not called, had no floating tensor there, or ran with gradients off "
-             "(evaluation)";
+             "(evaluation, or a reentrant checkpoint around the root)";
     case TensorKind::kWeight: return "the parameter is empty, or is not held by this process";
     case TensorKind::kGradient:
     case TensorKind::kDgrad:
@@ -21,7 +21,8 @@ std::string_view likely_cause(TensorKind tensor) {
              "backward";
     case TensorKind::kWgrad: break;
   }
-  return "the parameter is frozen or unused, or step() came after zero_grad()";
+  return "the parameter is frozen, unused or left unsharded by FSDP, or step() came after "
+         "zero_grad()";
 }
 
 }  // namespace

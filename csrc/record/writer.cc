@@ -69,8 +69,8 @@ struct Writer::Shared {
   bool check_writer(bool progresses) {
     if (!progresses) {
       warn_once(Trouble::kWriterStuck,
-                "the record's disk does not answer. Training goes on; steps will be missing from "
-                "the record until it does");
+                "the record's disk, or the GPU whose values are next, does not answer. Training "
+                "goes on; steps will be missing from the record until it does");
     }
     return progresses;
   }
@@ -111,10 +111,12 @@ void Writer::submit(Job job) {
   if (!is_forked() && thread_) shared_->check_writer(shared_->jobs.push(std::move(job)));
 }
 
-void Writer::flush() {
-  if (is_forked() || !thread_) return;
+bool Writer::flush() {
+  if (is_forked() || !thread_) return false;
   shared_->check_writer(shared_->jobs.drain());
-  shared_->check_loggers(shared_->for_loggers.drain());
+  const bool drained = shared_->for_loggers.drain();
+  shared_->check_loggers(drained);
+  return drained;
 }
 
 void Writer::close() {

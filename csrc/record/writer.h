@@ -41,8 +41,9 @@ class Writer {
 
   // Waits if the writer is far behind, which keeps memory bounded.
   void submit(Job job);
-  // Returns when all submitted steps are in the files and the loggers have had them.
-  void flush();
+  // Returns when all submitted steps are in the files and the loggers have had them. Returns
+  // false if it gave up on the loggers.
+  bool flush();
   void close();
 
   // For the loggers' thread: waits for the next step, or returns nothing after `close`.

@@ -79,6 +79,18 @@ DLINSPECT_HD int64_t flip_if_negative(int64_t bits) { return bits < 0 ? bits ^ I
 DLINSPECT_HD int64_t ordered(double x) { return flip_if_negative(bit_cast<int64_t>(x)); }
 DLINSPECT_HD double unordered(int64_t key) { return bit_cast<double>(flip_if_negative(key)); }
 
+// The mean nearest to zero wins, with its sign in place of its last bit. The largest might come
+// from a copy that has blown up and does not count, and would then cost the others all their
+// digits.
+DLINSPECT_HD int64_t shift_key(double mean) {
+  return -static_cast<int64_t>((magnitude_key(mean) & ~uint64_t{1}) | (mean < 0 ? 1U : 0U));
+}
+
+DLINSPECT_HD double shift_of(int64_t key) {
+  const auto magnitude = bit_cast<double>(-key & ~int64_t{1});
+  return key % 2 != 0 ? -magnitude : magnitude;
+}
+
 inline constexpr int64_t kCopyMask = (int64_t{1} << 32) - 1;
 
 // Copies should be equal. If one has gone non-finite that is the news, so it wins; else the lowest.
@@ -107,7 +119,7 @@ DLINSPECT_HD void pack_first(const Entry& entry, const int64_t* state, int64_t* 
   first[kMax] = finite ? ordered(s.max) : kAbsent;
   first[kNegatedMin] = finite ? ordered(-s.min) : kAbsent;
   first[kNegatedSmallest] = s.min_nonzero_abs > 0 ? ordered(-s.min_nonzero_abs) : kAbsent;
-  first[kShift] = finite ? ordered(s.mean) : kAbsent;
+  first[kShift] = finite ? shift_key(s.mean) : kAbsent;
   first[kRepeats] = s.count > 0 ? entry.tensor_parallel_size : 1;
   for (int i = 0; i < entry.shape.block_stats; ++i)
     first[kFirstWords + i] = state[block_range_word(i)];
@@ -118,7 +130,7 @@ DLINSPECT_HD void pack_second(const Entry& entry, const int64_t* state, const in
   const bool counts = is_elected(entry, first);
   const Summary s = counts ? load_summary(state) : Summary{};
   const auto finites = static_cast<double>(s.finite_count());
-  const double gap = finites > 0 ? s.mean - unordered(first[kShift]) : 0;
+  const double gap = finites > 0 ? s.mean - shift_of(first[kShift]) : 0;
   second[kCount] = static_cast<double>(s.count);
   second[kNans] = static_cast<double>(s.nan_count);
   second[kPositiveInfs] = static_cast<double>(s.positive_inf_count);
@@ -156,9 +168,16 @@ DLINSPECT_HD void pack(const Buffers& buffers, int round, int64_t slot) {
   if (round == 2) pack_third(state, first, buffers.rank, buffers.third + slot * kThirdWords);
 }
 
-// Writes a slot's merged values into an empty host `state`.
-inline void unpack(StateShape shape, const int64_t* first, const double* second, int64_t* state) {
-  const double repeats = second[kImbalance] == 0 ? static_cast<double>(first[kRepeats]) : 1;
+// Writes a slot's merged values into an empty host `state`. `repeated` is the slot's last verdict;
+// see Note [Repeated activations]. Shards that are all zero, or all NaN, are alike too, so such a
+// step keeps the verdict of an earlier one.
+inline void unpack(StateShape shape, const int64_t* first, const double* second, bool& repeated,
+                   int64_t* state) {
+  const bool alike = second[kImbalance] == 0;
+  const bool varies =
+      first[kMax] != kAbsent && unordered(first[kMax]) != -unordered(first[kNegatedMin]);
+  if (varies) repeated = alike;
+  const double repeats = alike && repeated ? static_cast<double>(first[kRepeats]) : 1;
   const auto count = [&](int place) { return static_cast<int64_t>(second[place] / repeats); };
   Summary s{};
   s.count = count(kCount);
@@ -171,7 +190,7 @@ inline void unpack(StateShape shape, const int64_t* first, const double* second,
     s.max = unordered(first[kMax]);
     if (first[kNegatedSmallest] != kAbsent) s.min_nonzero_abs = -unordered(first[kNegatedSmallest]);
     s.abs_sum = second[kAbsSum] / repeats;
-    set_moments(s, unordered(first[kShift]), second[kDeviations] / repeats,
+    set_moments(s, shift_of(first[kShift]), second[kDeviations] / repeats,
                 second[kSquares] / repeats);
   }
   store_summary(state, s);

@@ -81,7 +81,7 @@ TEST_F(Writing, AStuckLoggerLeavesTheRecordWhole) {
   impatient.patience = 500ms;
   Writer writer(impatient);
   for (int step = 0; step < 100; ++step) submit(writer, step);
-  writer.flush();
+  EXPECT_FALSE(writer.flush());
   EXPECT_THAT(writer.take_warnings(), ElementsAre(HasSubstr("a logger does not return")));
   EXPECT_EQ(values_in(folder).size(), 100);
 }

@@ -106,8 +106,9 @@ struct CudaChecks {
           round, nullptr);
     }
     std::vector<int64_t> state = new_state(spec);
+    bool repeated = true;
     exchange::unpack(spec.shape(), &first.to_host()[(kSlots - 1) * first_words],
-                     &second.to_host()[(kSlots - 1) * second_words], state.data());
+                     &second.to_host()[(kSlots - 1) * second_words], repeated, state.data());
     const int64_t holder =
         third.to_host()[(kSlots - 1) * exchange::kThirdWords + exchange::kMaxRank];
     return differences(state, spec, x) + (holder == -5 ? "" : "the holder's rank differs\n");

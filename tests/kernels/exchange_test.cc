@@ -19,16 +19,17 @@ struct Rank {
 struct Merged {
   std::vector<int64_t> state;
   std::array<int64_t, exchange::kThirdWords> holders;
+  bool repeated;
 };
 
 constexpr StateSpec kSpec{kNeedCount | kNeedExtremes | kNeedMoments | kNeedSmallValues |
                           kNeedHistogram};
 
 // Plays the three rounds for one slot, with the all-reduces done by hand.
-Merged merge_ranks(const std::vector<Rank>& ranks) {
+Merged merge_ranks(const std::vector<Rank>& ranks, bool repeated = true) {
   std::vector<int64_t> first(exchange::kFirstWords, INT64_MIN);
   std::vector<double> second(exchange::kSecondWords + kHistogramBins);
-  Merged merged{new_state(kSpec), {}};
+  Merged merged{new_state(kSpec), {}, false};
   merged.holders.fill(INT64_MIN);
   for (int round = 0; round < 3; ++round) {
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
@@ -48,7 +49,8 @@ Merged merge_ranks(const std::vector<Rank>& ranks) {
       std::ranges::transform(merged.holders, own_third, merged.holders.begin(), greater<int64_t>);
     }
   }
-  exchange::unpack(kSpec.shape(), first.data(), second.data(), merged.state.data());
+  exchange::unpack(kSpec.shape(), first.data(), second.data(), repeated, merged.state.data());
+  merged.repeated = repeated;
   return merged;
 }
 
@@ -79,6 +81,23 @@ TEST(Exchange, ACopyThatWentNonFiniteIsTheOneReported) {
 TEST(Exchange, ActivationsRepeatedInEveryTensorParallelGroupCountOnce) {
   expect_merges_to({{{1, 2}, 0, 2}, {{1, 2}, 0, 2}, {{5}, 0, 2}, {{5}, 0, 2}}, {1, 2, 5});
   expect_merges_to({{{1, 2}, 0, 2}, {{1, 2}, 0, 2}, {{5}, 0, 2}, {{6}, 0, 2}}, {1, 2, 1, 2, 5, 6});
+}
+
+TEST(Exchange, ShardsThatTurnAllNanKeepTheVerdictOfAHealthyStep) {
+  for (const double second_value : {2, 3}) {
+    const bool repeated = merge_ranks({{{1, 2}, 0, 2}, {{1, second_value}, 0, 2}}).repeated;
+    const Merged merged = merge_ranks({{{NAN}, 0, 2}, {{NAN}, 0, 2}}, repeated);
+    EXPECT_EQ(load_summary(merged.state.data()).nan_count, second_value == 2 ? 1 : 2);
+  }
+}
+
+TEST(Exchange, ACopyThatBlewUpShowsInTheExtremesAndLeavesTheMomentsAlone) {
+  for (const double outlier : {1e30, -1e30}) {
+    const Merged merged = merge_ranks({{{-1, -3}, 0}, {{-1, outlier}, 1}});
+    EXPECT_EQ(evaluate({StatKind::kAmax, 0}, merged.state.data()), 1e30);
+    EXPECT_DOUBLE_EQ(load_summary(merged.state.data()).mean, -2);
+    EXPECT_DOUBLE_EQ(load_summary(merged.state.data()).m2, 2);
+  }
 }
 
 TEST(Exchange, TheLowestHolderOfEachExtremeIsKept) {

@@ -105,6 +105,25 @@ class First(nn.Module):
         return pair[0] * 2
 
 
+class Pooler(nn.Module):
+    def forward(self, x):
+        return x[:, 0]
+
+
+class WrittenAfterwards(nn.Module):
+    """Writes to a tensor that layers have passed through or viewed."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.pool, self.drop = nn.Linear(6, 6), Pooler(), nn.Dropout(0)
+
+    def forward(self, x):
+        hidden = self.drop(self.fc(x).sin())
+        pooled = self.pool(hidden).sum()
+        hidden += x
+        return hidden * 10 + pooled
+
+
 def frozen():
     model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 2))
     model[0].requires_grad_(False)
@@ -124,6 +143,7 @@ MODELS = {
     "in place after reuse": InPlaceAfterReuse,
     "view of the input": lambda: nn.Sequential(nn.Linear(6, 6), ViewOfInput()),
     "unused output": lambda: nn.Sequential(nn.Linear(6, 6), UnusedOutput(), First()),
+    "written afterwards": WrittenAfterwards,
     "frozen": frozen,
     "convolution": lambda: nn.Sequential(
         nn.Conv1d(5, 4, 3, bias=False), nn.BatchNorm1d(4), nn.Identity(), nn.Dropout(0.3)

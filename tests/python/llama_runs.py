@@ -30,8 +30,8 @@ def batch(step, index):
 
 
 @cache
-def expected(data_parallel=1, autocast=None, loss_scale=1):
-    """A single eager process. DDP and FSDP average the weight gradients, and so does this."""
+def expected(averaged_over=1, autocast=None, loss_scale=1):
+    """A single eager process. DDP, FSDP and pipelines average the weight gradients."""
     model = tiny_llama()
     reference = Reference(model, layers=LAYERS)
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
@@ -41,7 +41,7 @@ def expected(data_parallel=1, autocast=None, loss_scale=1):
                 loss = llama_loss(model, batch(step, index))
             (loss * loss_scale).backward()
         for parameter in model.parameters():
-            parameter.grad /= data_parallel * loss_scale
+            parameter.grad /= averaged_over * loss_scale
         reference.step(due=step % 2 == 0, loss_scale=loss_scale)
         optimizer.step()
         optimizer.zero_grad()
@@ -155,17 +155,25 @@ class Stage(nn.Module):
 
 
 def pipeline(log_dir):
-    llama, index = tiny_llama(), dist.get_rank()
+    """With four ranks, each stage is also sharded over two."""
+    mesh = init_device_mesh(
+        "cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("stage", "data")
+    )
+    llama, index = tiny_llama(), mesh["stage"].get_local_rank()
+    share, shares = mesh["data"].get_local_rank(), mesh["data"].size()
     model = Stage(llama, index)
+    if shares > 1:
+        fully_shard(model, mesh=mesh["data"])
     schedule = pipelining.Schedule1F1B(
-        pipelining.PipelineStage(model, index, 2, torch.device("cpu")),
-        MICRO_BATCHES,
+        pipelining.PipelineStage(
+            model, index, 2, torch.device("cpu"), group=mesh["stage"].get_group()
+        ),
+        MICRO_BATCHES // shares,
         loss_fn=lambda logits, labels: llama.loss_function(logits, labels, 61),
-        scale_grads=False,
     )
 
     def forward_and_backward(step):
-        whole = torch.cat([batch(step, i) for i in range(MICRO_BATCHES)])
+        whole = torch.cat([batch(step, i) for i in range(share, MICRO_BATCHES, shares)])
         schedule.step(whole) if index == 0 else schedule.step(target=whole)
 
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
@@ -282,7 +290,8 @@ SETTINGS = {
         ),
         (),
     ),
-    "pipeline": (2, pipeline, ()),
+    "pipeline": (2, pipeline, (4,)),
+    "pipeline with FSDP2": (4, pipeline, (4,)),
     "Lightning DDP": (2, lightning_ddp, (2,)),
     "DDP, 4 ranks": (4, lambda d: fit(ddp(tiny_llama()), d, world_share()), (4,)),
     "FSDP2, 4 ranks, checkpoints": (

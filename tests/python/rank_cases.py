@@ -147,6 +147,21 @@ def collectives(log_dir):
     return counts
 
 
+@case(2)
+def equal_shards(log_dir):
+    mesh = init_device_mesh("cpu", (2,))
+    model = Holder(distribute_tensor(torch.ones(4), mesh, [Shard(0)]))
+    model.forward = lambda: model.weight * math.nan
+    one_step(model, config(["output"], ["nan_count"]), log_dir, model)
+
+
+@case(2)
+def join(log_dir):
+    model = nn.parallel.DistributedDataParallel(mlp())
+    with model.join():
+        return one_step(model, config(["output"]), log_dir, lambda: train(model))
+
+
 @case(4)
 def placements(log_dir):
     mesh = init_device_mesh("cpu", (4,))

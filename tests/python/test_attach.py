@@ -82,7 +82,8 @@ def test_a_forgotten_inspector_frees_the_model_and_still_writes():
     optimizer.step()
     alive = weakref.ref(model)
     del model, optimizer
-    gc.collect()
+    gc.collect()  # the inspector
+    gc.collect()  # and what it held
     assert alive() is None
     assert steps_in(logged()) == [0]
     assert torch._dynamo.config.skip_nnmodule_hook_guards
@@ -163,6 +164,14 @@ def test_forgetting_to_end_steps_is_not_a_silent_empty_log():
     model = mlp()
     with pytest.warns(dlinspect.InspectWarning, match="no step ended"), dlinspect.attach(model):
         train(model)
+
+
+def test_a_dropped_inspector_says_so_and_takes_its_hooks_along():
+    model = mlp()
+    before = traces(model)
+    with pytest.warns(dlinspect.InspectWarning, match="keep the inspector"):
+        dlinspect.attach(model)
+    assert traces(model) == before
 
 
 def test_a_closed_inspector_refuses_steps_and_closes_again():

@@ -188,14 +188,43 @@ def test_the_default_config_watches_leaves_and_owners_of_parameters_quietly():
     assert not {"model", "model.1", "model.2"} & layers
 
 
-def test_a_tensor_that_cannot_be_read_gives_one_warning_and_training_goes_on():
-    model = nn.Linear(6, 2)
+def test_layers_that_share_a_leaf_under_autocast_get_their_own_dgrad():
+    model = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(2))
+    queries = torch.ones(1, 1, requires_grad=True)
+    nn.init.constant_(model[0].weight, 2)
+    nn.init.constant_(model[1].weight, 64)
+    with dlinspect.attach(model, config(["dgrad"], ["max"])) as inspector:
+        with torch.autocast("cpu"):
+            loss = model[0](queries) + model[1](queries)
+        loss.backward()
+        inspector.step()
+    assert list(logged().values()) == [2, 64]
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.vmap, torch.func.jacrev, lambda f: torch.func.grad(lambda x: f(x).sum())]
+)
+def test_function_transforms_give_one_warning_and_training_goes_on(transform):
+    model, x = nn.Linear(6, 2), torch.randn(2, 3, 6)
+    expected = transform(model)(x)
     with (  # noqa: PT031
-        pytest.warns(dlinspect.InspectWarning) as warnings,
-        dlinspect.attach(model, config(["output"])) as inspector,
+        pytest.warns(dlinspect.InspectWarning, match="torch.func transform") as warnings,
+        dlinspect.attach(model, config()) as inspector,
     ):
         for _ in range(3):
-            assert torch.vmap(model)(torch.randn(3, 6)).shape == (3, 2)
-            train(model, inspector)
-    assert [str(w.message)[:36] for w in warnings] == ['the output of "model" is not logged:']
+            assert torch.equal(transform(model)(x), expected)
+            model(x.clone().requires_grad_()).sum().backward()
+            inspector.step()
+    assert len(warnings) == 1
     assert steps_in(logged()) == [0, 1, 2]
+
+
+def test_a_tensor_that_cannot_be_read_gives_a_warning_and_training_goes_on():
+    model, freed = nn.Identity(), torch.ones(9)
+    freed.untyped_storage().resize_(0)
+    with dlinspect.attach(model, config(["output"], ["numel"])) as inspector:
+        model(freed)
+        model(torch.ones(2))
+        with pytest.warns(dlinspect.InspectWarning, match='output of "model" is not logged.*freed'):
+            inspector.step()
+    assert list(logged().values()) == [2]

@@ -118,6 +118,23 @@ def test_awkward_models(name):
     compare(model, compiled, copy.deepcopy(model), ".*")
 
 
+def test_an_in_place_layer_still_writes_to_its_input():
+    class IgnoresResult(nn.Sequential):
+        def forward(self, x):
+            hidden = self[0](x)
+            self[1](hidden)
+            return hidden
+
+    model, x = IgnoresResult(*mlp()[:2]), torch.randn(4, 6)
+    expected = model(x)
+    with dlinspect.attach(model, config(["dgrad"], ["l1_norm"], "1")) as inspector:
+        output = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+        output.sum().backward()
+        inspector.step()
+    assert torch.equal(output, expected)
+    assert list(logged().values()) == [(expected > 0).sum()]
+
+
 def test_evaluation_stays_out():
     model = mlp()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -110,6 +110,14 @@ def test_a_graph_captured_on_an_off_step_logs_the_due_ones():
     assert_logged(logged(), expected, tolerance=1e-5)
 
 
+def test_a_step_cannot_end_inside_a_capture():
+    model = mlp().cuda()
+    with dlinspect.attach(model) as inspector, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model[0].weight.detach().mul_(1)
+        with pytest.raises(RuntimeError, match="after each replay"):
+            inspector.step()
+
+
 def test_inductors_cuda_graphs():
     model, inputs = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).cuda(), batches(7)
     tensors = ["activation", "output", "gradient"]

@@ -119,6 +119,16 @@ def test_uneven_and_empty_shards_merge_and_a_partial_is_refused(result):
     )
 
 
+def test_equal_shards_of_a_dtensor_are_not_taken_for_repeats(result):
+    log_dir, _ = result("equal_shards")
+    assert by_layer(log_dir) == {("model", "output"): 4}
+
+
+def test_join_gets_a_warning_before_ranks_can_part(result):
+    _, warnings = result("join")
+    assert all("pass merge=False" in warning for (warning,) in warnings)
+
+
 def test_marked_parameters_are_shards(result):
     log_dir, _ = result("megatron_shards")
     for suffix in ("", "-group0", "-group1"):

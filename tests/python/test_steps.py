@@ -10,7 +10,7 @@ from torch import nn
 
 import dlinspect
 from reference import Reference, assert_logged
-from support import config, logged, mlp, steps_in, train
+from support import config, logged, mlp, train
 
 
 class CallsSuper(torch.optim.SGD):
@@ -100,16 +100,45 @@ def test_gradients_that_no_backward_made_are_logged_with_a_caveat():
     assert list(logged().values()) == [3]
 
 
-def test_a_manual_step_beside_an_optimizer_does_not_count_twice():
+def test_manual_steps_beside_an_optimizer_end_each_iteration_once():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
-    with dlinspect.attach(model, config(["weight"]), optimizer=optimizer) as inspector:
-        with pytest.warns(dlinspect.InspectWarning, match="does nothing"):
+    with dlinspect.attach(model, config(["output"], ["numel"], "2"), optimizer=optimizer) as watch:
+        iterations = [
+            (watch.step, optimizer.step),
+            (optimizer.step, watch.step),
+            (watch.step,),  # as when the loss is not finite
+            (optimizer.step,),
+        ]
+        for calls in iterations:
+            train(model)
+            for call in calls:
+                call()
+    assert list(logged().values()) == [12] * 4
+
+
+def test_an_optimizer_that_raises_does_not_swallow_the_next_step():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    model = mlp()
+    optimizer = Failing(model.parameters())
+    with dlinspect.attach(model, config(["output"], ["numel"], "2"), optimizer=optimizer):
+        for _ in range(3):
+            train(model)
+            with pytest.raises(MemoryError):
+                optimizer.step()
+    assert list(logged().values()) == [12] * 3
+
+
+def test_ending_a_step_after_the_update_is_noticed():
+    model = mlp()
+    with dlinspect.attach(model, config(["weight"])) as inspector:
+        model(torch.ones(6)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        with pytest.warns(dlinspect.InspectWarning, match="weight is logged as updated"):
             inspector.step()
-        for _ in range(2):
-            inspector.step()
-            optimizer.step()
-    assert steps_in(logged()) == [0, 1]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -75,7 +75,7 @@ record::StepRecord read_exported_tensors(const std::map<std::string, at::Tensor>
   if (!has_manifest) {
     throw InputError(
         "this model carries no statistics; export what dlinspect.for_export(model, config) "
-        "returns");
+        "returns, and do not freeze it");
   }
   return step;
 }

@@ -47,6 +47,7 @@ void bind_capture(py::module_& module) {
       .def_property_readonly("step", &Capture::step)
       .def("is_due", &Capture::is_due)
       .def("set_copy", &Capture::set_copy)
+      .def("set_placed", &Capture::set_placed)
       .def(
           "state",
           [](Capture& self, size_t slot, at::Device device) {
@@ -58,10 +59,11 @@ void bind_capture(py::module_& module) {
       .def(
           "clear_weight_gradients", [](Capture& self) { self.arenas().clear_weight_gradients(); },
           without_gil)
+      .def("drop_unused_host_arena", [](Capture& self) { self.arenas().drop_unused_host_arena(); })
       .def("end_step", &Capture::end_step, without_gil)
       .def("note_skip", &Capture::note_skip, without_gil)
       .def(
-          "flush", [](Capture& self) { self.writer().flush(); }, without_gil)
+          "flush", [](Capture& self) { return self.writer().flush(); }, without_gil)
       .def(
           "close", [](Capture& self) { self.writer().close(); }, without_gil)
       .def(

@@ -67,6 +67,13 @@ void Arenas::set_fresh(std::vector<int64_t> words) {
   }
 }
 
+void Arenas::drop_unused_host_arena() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(arenas_, [](const Arena& arena) {
+    return arena.live.is_cpu() && arena.live.use_count() == 1;
+  });
+}
+
 void Arenas::clear() {
   const std::scoped_lock lock(mutex_);
   for (const Arena& arena : arenas_) arena.live.copy_(arena.fresh);

@@ -23,6 +23,9 @@ class Arenas {
   // The arenas in use.
   std::vector<at::Tensor> tensors();
 
+  // Between steps, once a model that began on the host has taken all its states to a GPU.
+  void drop_unused_host_arena();
+
   // Sets what `clear` resets the arenas to, and clears them.
   void set_fresh(std::vector<int64_t> words);
   void clear();

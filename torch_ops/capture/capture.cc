@@ -98,6 +98,10 @@ void Capture::set_copy(size_t slot, int64_t copy) {
   if (rank_merge_) rank_merge_->set_copy(slot, copy);
 }
 
+void Capture::set_placed(size_t slot) {
+  if (rank_merge_) rank_merge_->set_placed(slot);
+}
+
 void Capture::open_gates() {
   const Plan& plan = reading_->plan;
   any_slot_due_ = std::ranges::any_of(plan.slots(),
@@ -122,7 +126,10 @@ bool Capture::end_step(const std::optional<at::Tensor>& loss_scale) {
 at::Tensor Capture::single_arena() {
   const std::vector<at::Tensor> arenas = arenas_->tensors();
   if (arenas.size() == 1) return arenas.front();
-  return upload(join_devices(reading_->plan, download_all(arenas)), at::kCPU);
+  std::vector<at::Tensor> on_host;
+  on_host.reserve(arenas.size());
+  for (const at::Tensor& arena : arenas) on_host.push_back(arena.cpu());
+  return upload(join_devices(reading_->plan, download_all(on_host)), at::kCPU);
 }
 
 void Capture::submit_step(const std::optional<at::Tensor>& loss_scale) {

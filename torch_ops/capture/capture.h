@@ -48,6 +48,7 @@ class Capture {
   Arenas& arenas() { return *arenas_; }
   record::Writer& writer() { return *writer_; }
   void set_copy(size_t slot, int64_t copy);
+  void set_placed(size_t slot);
 
   // Hands the step to the writer and opens the next. Returns whether other slots are due now.
   // With a group it is collective if any slot is due.

@@ -28,6 +28,12 @@ void RankMerge::set_copy(size_t slot, int64_t copy) {
   if (std::exchange(entries_.at(slot).copy, copy) != copy) entries_on_device_.reset();
 }
 
+void RankMerge::set_placed(size_t slot) {
+  entries_.at(slot).tensor_parallel_size = 1;
+  entries_.at(slot).tensor_parallel_rank = 0;
+  entries_on_device_.reset();
+}
+
 RankMerge::Rounds RankMerge::merge(const at::Tensor& arena) {
   // A group's device may leave its index open, and then the model's GPU is the one to use.
   const bool follows_arena =

@@ -33,16 +33,19 @@ class RankMerge {
   // Says which copy of a parameter this rank holds a part of; see exchange::Entry.
   void set_copy(size_t slot, int64_t copy);
 
+  // Says that a slot holds DTensors, whose shards are never to be taken for repeats.
+  void set_placed(size_t slot);
+
   // Collective. On a GPU it only enqueues work.
   Rounds merge(const at::Tensor& arena);
 
   // A copy that later calls leave alone, for unpacking on another thread.
-  [[nodiscard]] std::shared_ptr<const ExchangeLayout> layout() const { return offsets_; }
+  [[nodiscard]] std::shared_ptr<ExchangeLayout> layout() const { return offsets_; }
 
  private:
   GroupOptions group_;
   int64_t rank_;
-  std::shared_ptr<const ExchangeLayout> offsets_;
+  std::shared_ptr<ExchangeLayout> offsets_;
   std::vector<exchange::Entry> entries_;
   at::Tensor entries_on_device_;  // undefined when out of date
 };

@@ -4,6 +4,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "torch_ops/ops/backend.h"
 
 namespace dlinspect::capture {
 namespace {
@@ -27,6 +31,12 @@ Download::Download(const at::Tensor& source)
   if (!source.is_cuda()) return;
   arrived_ = std::make_shared<c10::Event>(at::kCUDA);
   arrived_->record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(source.device()));
+}
+
+// Polls, because waiting on an event would spin a core for as long as the GPU is behind.
+void Download::wait() const {
+  ops::backend_for(arrived_->device()).adopt_background_thread(arrived_->device());
+  while (!arrived_->query()) std::this_thread::sleep_for(std::chrono::microseconds(200));
 }
 
 }  // namespace dlinspect::capture

@@ -17,14 +17,16 @@ class Download {
  public:
   explicit Download(const at::Tensor& source);
 
-  // Waits for the copy to arrive. Any thread may call it.
+  // Waits for the copy to arrive. For a GPU's tensor, only the writer's thread may call it.
   template <class T>
   [[nodiscard]] std::span<T> get() const {
-    if (arrived_) arrived_->synchronize();
+    if (arrived_) wait();
     return {host_.data_ptr<T>(), static_cast<size_t>(host_.numel())};
   }
 
  private:
+  void wait() const;
+
   at::Tensor host_;
   std::shared_ptr<c10::Event> arrived_;
 };

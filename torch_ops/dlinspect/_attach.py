@@ -16,7 +16,7 @@ from dlinspect._native import native
 from dlinspect._ranks import Ranks
 from dlinspect._sinks import sink_for
 from dlinspect._step_hooks import unwrap_optimizer
-from dlinspect._watch import require_hookable
+from dlinspect._watch import Watch, require_hookable
 
 
 def _checked_step(start_step: Any) -> int:
@@ -96,9 +96,11 @@ def attach(
         raise
 
     capture = native.Capture(parsed, selection, named, options)
-    inspector = Inspector(capture, ranks, sinks)
+    watch = Watch(capture, ranks, roots)
+    inspector = Inspector(capture, watch, sinks)
     try:
-        inspector._install(roots, named, selection, optimizer, scaler)
+        watch.install(named, selection, optimizer is not None or scaler is not None)
+        inspector._follow(optimizer, scaler)
         warn([*ranks.warnings, *capture.take_warnings()])
     except BaseException:
         inspector.close()

@@ -106,7 +106,13 @@ class _Call:
         self.edge = get_gradient_edge(x)
         base = _writable_base(x)
         self.base = None if base is None else (get_gradient_edge(base), _Region(x, base))
+        # Autocast casts a leaf once for all its users, so they share that node as well.
+        self.shares_cast = x.is_leaf and not x.is_meta and torch.is_autocast_enabled(x.device.type)
         self.first_node = torch.autograd._get_sequence_nr()
+
+    def _is_cast_of_input(self, node: Any) -> bool:
+        is_cast = node is not None and node.name() == "ToCopyBackward0"
+        return is_cast and node.next_functions[0][0] is self.edge.node
 
     def senders(self, output: Any) -> list[tuple[Node, int, _Region | None]]:
         """The edges by which nodes made during the call lead to the input."""
@@ -126,6 +132,8 @@ class _Call:
             for index, edge in enumerate(node.next_functions):
                 if edge in targets:
                     senders.append((node, index, targets[edge]))
+                elif self.shares_cast and self._is_cast_of_input(edge[0]):
+                    senders.append((node, index, None))
                 else:
                     pending.append(edge[0])
         return senders
@@ -137,8 +145,8 @@ class EagerGradients:
         self._on_leaves: Any = WeakTensorKeyDictionary()
         self._calls: dict[tuple[Slot, int], list[_Call | None]] = {}  # by thread, innermost last
 
-    def watch(self, y: Tensor, slot: Slot) -> None:
-        """Observes the loss gradient at `y`."""
+    def watch(self, y: Tensor, slot: Slot, is_borrowed: bool = False) -> None:
+        """Observes the loss gradient at `y`. If `is_borrowed`, its base has other users too."""
         if y.grad_fn is None:
             handles: dict[Slot, RemovableHandle] = self._on_leaves.setdefault(y, {})
             if slot not in handles:
@@ -149,13 +157,16 @@ class EagerGradients:
             y.register_hook(slot.on_gradient)
             return
         watch, region = _VersionWatch(y), _Region(y, base)
+        observed = False
 
         def at_view(gradient: Tensor | None) -> None:
-            if gradient is not None and not watch.written():
+            nonlocal observed
+            observed = gradient is not None and (is_borrowed or not watch.written())
+            if gradient is not None and observed:
                 slot.observe(gradient, False)
 
         def at_base(gradient: Tensor | None) -> None:
-            if gradient is not None and watch.written():
+            if gradient is not None and not observed and watch.written():
                 slot.observe(region.cut_from(gradient), False)
 
         y.register_hook(at_view)

@@ -13,19 +13,30 @@ from dlinspect._tensors import first_floating, replaced
 
 
 def _wanted(slot: Slot | None) -> Slot | None:
-    return slot if slot is not None and slot.wanted() else None
+    if slot is None or not slot.wanted():
+        return None
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        slot.refuse("calls inside a torch.func transform, such as vmap or grad, cannot be observed")
+        return None
+    return slot
 
 
-def _watch_compiled(y: Tensor, x: Tensor | None, slot: Slot) -> None:
+def _is_view_of_input(y: Tensor, x: Tensor | None) -> bool:
+    """Such an output's base has other users, whose gradients are not the output's."""
+    base = y._base
+    return base is not None and x is not None and x is not y and (base is x or base is x._base)
+
+
+def _watch_compiled(y: Tensor, slot: Slot, is_borrowed: bool = False) -> None:
     """A trace cannot ask later whether `y` was written to; see Note [Views written in place].
 
-    So it hooks the base whenever that is `y` in another shape, and not an input with other users.
+    So it hooks the base whenever that is just `y` in another shape.
     """
     base = y._base
     if (
         base is not None
         and not base.is_leaf
-        and (x is None or x is y or (base is not x and base is not x._base))
+        and not is_borrowed
         and base.shape[-1:] == y.shape[-1:]
         and base.numel() == y.numel()
         and base.is_contiguous()
@@ -34,6 +45,23 @@ def _watch_compiled(y: Tensor, x: Tensor | None, slot: Slot) -> None:
         y = base
     if not y.is_leaf:
         y.register_hook(slot.on_gradient)
+
+
+def _watch_compiled_input(module: Any, x: Tensor, slot: Slot) -> Tensor:
+    """A trace has no nodes to inspect, so the layer's share needs a tensor of its own."""
+    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd)
+    if isinstance(module, nn.Identity) or (is_dropout and (module.p == 0 or not module.training)):
+        _watch_compiled(x, slot)
+        return x
+    if getattr(module, "inplace", False):
+        # The layer must still write to `x` itself. The compiler removes both copies.
+        own = x.clone()
+        own.register_hook(slot.on_gradient)
+        x.copy_(own)
+        return x
+    alias = x.view_as(x)
+    alias.register_hook(slot.on_gradient)
+    return alias
 
 
 class _Layer(Hook):
@@ -61,9 +89,7 @@ class _BeforeForward(_Layer):
         if not torch.compiler.is_compiling():
             self.gradients.enter_layer(x, dgrad)
         elif x is not None and x.requires_grad and torch.is_grad_enabled():
-            # A trace has no nodes to inspect, so the layer gets an alias with its own gradient.
-            alias = x.clone() if getattr(module, "inplace", False) else x.view_as(x)
-            alias.register_hook(dgrad.on_gradient)
+            alias = _watch_compiled_input(module, x, dgrad)
             return replaced(args, x, alias), replaced(kwargs, x, alias)
         return None
 
@@ -82,10 +108,11 @@ class _AfterForward(_Layer):
         if output is not None:
             output.observe(y, True)
         if gradient is not None and y.requires_grad and torch.is_grad_enabled():
-            if not torch.compiler.is_compiling():
-                self.gradients.watch(y, gradient)
+            is_borrowed = _is_view_of_input(y, first_floating(args))
+            if torch.compiler.is_compiling():
+                _watch_compiled(y, gradient, is_borrowed)
             else:
-                _watch_compiled(y, first_floating(args), gradient)
+                self.gradients.watch(y, gradient, is_borrowed)
 
 
 def hook_layer(

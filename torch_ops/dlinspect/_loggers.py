@@ -49,10 +49,11 @@ class Loggers:
         while waiting and waiting[0].number == oldest:
             self._write(waiting.popleft(), on_training_thread=True)
 
-    def flush(self) -> None:
+    def flush(self, drained: bool) -> None:
+        """Unless `drained`, a background logger is stuck, and would hang its caller too."""
         while self._for_training_thread:
             self.deliver_one_step()
-        for sink in self._sinks:
+        for sink in self._sinks if drained else ():
             self._attempt(sink, sink.flush)
 
     def join(self) -> None:

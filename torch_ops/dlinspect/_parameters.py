@@ -1,17 +1,13 @@
 """Observes weights and their accumulated gradients, once per step."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from dlinspect._gradients import after_this_backward
 from dlinspect._native import native
 from dlinspect._ranks import Ranks
-from dlinspect._slot import Slot
+from dlinspect._slot import Slot, is_capturing_graph
 
 
 @dataclass
@@ -43,19 +39,37 @@ class Parameters:
         self.weights: list[ParameterSlot] = []
         self.gradients: list[ParameterSlot] = []
         self.has_gradients = False  # of this step, taken when a backward ended
+        self.graph_takes_gradients = False  # in replays, which run no Python
+        self._used: tuple[Tensor, int] | None = None
         self._capture = capture
         self._ranks = ranks
 
     def wants_gradients(self) -> bool:
         return any(entry.slot.wanted() for entry in self.gradients)
 
-    def observe_weights(self) -> None:
+    def note_forward(self) -> None:
+        """Remembers one weight's version, which shows whether an update comes before the step."""
+        entry = self.weights[-1] if self.weights and self.weights[-1].slot.due else None
+        weight = None if entry is None else entry.parameter()
+        self._used = None if weight is None else (weight, weight._version)
+
+    def observe_weights(self) -> bool:
+        """Returns whether they are still those that the forward used."""
         self._observe(self.weights, lambda parameter: parameter)
+        used, self._used = self._used, None
+        if used is None or used[0] is not self.weights[-1].parameter():
+            return True
+        return used[0]._version == used[1]
+
+    def forget_gradients(self) -> None:
+        if self.has_gradients or self.graph_takes_gradients:
+            self._capture.clear_weight_gradients()
+        self.has_gradients = False
 
     def observe_gradients(self) -> bool:
         """Replaces what an earlier backward left. Returns whether there was any gradient."""
-        if self.has_gradients:
-            self._capture.clear_weight_gradients()
+        self.graph_takes_gradients |= is_capturing_graph()
+        self.forget_gradients()
         self.has_gradients = True
         return self._observe(self.gradients, _gradient_of)
 
@@ -73,58 +87,3 @@ class Parameters:
             if entry.slot.merges:
                 self._capture.set_copy(entry.slot.index, self._ranks.copy_of(parameter, x))
         return found
-
-
-class BackwardEnd:
-    """Takes the weight gradients at the end of each backward.
-
-    By the time an optimizer steps they have been clipped, and one NaN has spread to every layer.
-    Nothing says which backward of a step is the last, so each replaces the one before.
-    """
-
-    def __init__(self, parameters: Parameters, roots: list[nn.Module]) -> None:
-        self._parameters = parameters
-        self._roots = roots
-        self._handles: list[RemovableHandle] = []
-        # Alive for as long as the engine holds the callback, so a failed backward resets it too.
-        self._queued: Callable[[], object] = lambda: None
-        self.rehook()
-
-    def rehook(self) -> None:
-        """Hooks all parameters: the first to fire is then outside any reentrant checkpoint."""
-        self.remove()
-        # Weak, because the garbage collector cannot see a cycle through autograd.
-        method = weakref.WeakMethod(self._on_accumulated)
-
-        @torch.compiler.disable
-        def hook(parameter: Tensor) -> None:
-            on_accumulated = method()
-            if on_accumulated is not None:
-                on_accumulated()
-
-        for parameter in {p: None for root in self._roots for p in root.parameters()}:
-            if (
-                parameter.requires_grad
-                and parameter.is_leaf
-                and not nn.parameter.is_lazy(parameter)
-            ):
-                self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
-
-    def _on_accumulated(self) -> None:
-        if self._queued() is not None or not self._parameters.wants_gradients():
-            return
-
-        def observe() -> None:
-            self._queued = lambda: None
-            self._parameters.observe_gradients()
-
-        # DDP and FSDP finish their reductions in callbacks that may be queued after ours.
-        def go_last() -> None:
-            after_this_backward(observe)
-
-        self._queued = weakref.ref(go_last)
-        after_this_backward(go_last)
-
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()

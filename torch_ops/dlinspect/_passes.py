@@ -1,12 +1,12 @@
 """Tells training passes from evaluation."""
 
-import sys
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from dlinspect import _pipeline
 from dlinspect._module_hooks import Hook
 
 
@@ -24,7 +24,7 @@ class Passes:
         # the same in a forward and in its recomputation outside the root.
         self.evaluating = False
         self.training = False
-        self.has_trained = False
+        self.has_trained = False  # in this step
 
     def enter(self, training: bool) -> None:
         if training:
@@ -55,32 +55,24 @@ class Passes:
         return torch.is_grad_enabled() or self.training
 
 
-def _is_pipeline_rehearsal() -> bool:
-    """PipelineStage first runs a forward and backward just to learn shapes, with gradients on.
-
-    It gives no sign of that but its place on the stack.
-    """
-    if torch.compiler.is_compiling() or "torch.distributed.pipelining" not in sys.modules:
-        return False
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_forward_metadata_inference":
-        frame = frame.f_back
-    return frame is not None
-
-
 class EnterRoot(Hook):
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any = None, /) -> None:
         if not torch.compiler.is_exporting():
-            self.passes.enter(torch.is_grad_enabled() and not _is_pipeline_rehearsal())
+            rehearses = not torch.compiler.is_compiling() and _pipeline.is_rehearsal()
+            self.passes.enter(torch.is_grad_enabled() and not rehearses)
 
 
 class LeaveRoot(Hook):
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, after_training_pass: Callable[[], None]) -> None:
         self.passes = passes
+        self.after_training_pass = after_training_pass
 
     def __call__(self, module: nn.Module, args: Any, output: Any = None, /) -> None:
-        if not torch.compiler.is_exporting():
-            self.passes.leave()
+        if torch.compiler.is_exporting():
+            return
+        if not torch.compiler.is_compiling() and self.passes.training:
+            self.after_training_pass()
+        self.passes.leave()

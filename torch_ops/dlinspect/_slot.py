@@ -26,6 +26,10 @@ def _warn_of_partial_while_compiling() -> None:
     warn([f"a tensor of a compiled layer is not logged: {_PARTIAL}"])
 
 
+def is_capturing_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Slot:
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Slot:
         self.refusals = refusals  # label -> reason, shared by all slots
         self.refused = False
         self.merges = merges
+        self.placed = False
 
     def wanted(self) -> bool:
         """Whether to call `observe`. Code that is being recorded must do so on every step."""
@@ -54,8 +59,12 @@ class Slot:
 
     def observe(self, x: Tensor, fwd: bool) -> None:
         """Merges in a tensor that is pooled over calls and ranks."""
-        if _placement.is_dtensor(x) and self.merges and _placement.is_later_replica(x):
-            return
+        if _placement.is_dtensor(x) and self.merges:
+            if not torch.compiler.is_compiling() and not self.placed:
+                self.placed = True
+                self.capture.set_placed(self.index)
+            if _placement.is_later_replica(x):
+                return
         self.observe_copy(x, fwd)
 
     def observe_copy(self, x: Tensor, fwd: bool) -> None:
@@ -74,11 +83,15 @@ class Slot:
         try:
             state = self.state
             if state.device != x.device and not x.is_meta:
-                state = self.state = self.capture.state(self.index, x.device)
-                self.on_gpu = x.is_cuda
+                state = self.move(x.device)
             _observe(stored_values(x), state, fwd)
         except Exception as error:  # no tensor is worth a training run
             self.refuse(str(error).partition("\n")[0])
+
+    def move(self, device: torch.device) -> Tensor:
+        state = self.state = self.capture.state(self.index, device)
+        self.on_gpu = device.type == "cuda"
+        return state
 
     def on_gradient(self, gradient: Tensor) -> Tensor:
         """A tensor hook. Compiled autograd needs it to return its gradient."""

@@ -1,6 +1,8 @@
 """Ends steps for the user, once per iteration, from an optimizer and a GradScaler."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -20,20 +22,33 @@ def unwrap_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def _steps_under_way(optimizer: Optimizer) -> int:
+    """A subclass's `super().step()` runs the hooks a second time.
+
+    The stack tells; a flag would stay set after a step that raised, and swallow the next one.
+    """
+    count = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        runs_hooks = (
+            frame.f_code.co_name == "wrapper"
+            and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        count += runs_hooks and frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return count
+
+
 class OptimizerHooks:
     def __init__(
         self, optimizer: Optimizer, end_step: Callable[[], None], discard: Callable[[], None]
     ) -> None:
         self._end_step = end_step
         self._discard = discard
-        self._stepping = False  # a subclass's `super().step()` runs the hooks a second time
-        self._handles = [
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
-            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
-        ]
+        self._handle = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self._stepping:
+        if _steps_under_way(optimizer) > 1:
             return None
         if callable(kwargs.get("closure")):
             kwargs = {**kwargs, "closure": self._ending_step(kwargs["closure"])}
@@ -41,11 +56,7 @@ class OptimizerHooks:
             args = (args[0], self._ending_step(args[1]), *args[2:])
         else:
             self._end_step()
-        self._stepping = True
         return args, kwargs
-
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._stepping = False
 
     def _ending_step(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """The step is the closure's first evaluation. L-BFGS makes more, at trial weights."""
@@ -54,17 +65,15 @@ class OptimizerHooks:
         @torch.compiler.disable(recursive=False)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             nonlocal evaluated
-            self._stepping = False  # in case the closure raises
             loss = closure(*args, **kwargs)
             self._discard() if evaluated else self._end_step()
-            evaluated = self._stepping = True
+            evaluated = True
             return loss
 
         return cast(Callable[..., Any], wrapper)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._handle.remove()
 
 
 class ScalerHook:

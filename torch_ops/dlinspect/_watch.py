@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from dlinspect._backward_end import BackwardEnd
 from dlinspect._gradients import EagerGradients
 from dlinspect._layer_hooks import hook_layer
 from dlinspect._module_hooks import ModuleHooks
@@ -11,6 +12,20 @@ from dlinspect._parameters import Parameters, ParameterSlot
 from dlinspect._passes import EnterRoot, LeaveRoot, Passes
 from dlinspect._ranks import Ranks
 from dlinspect._slot import Slot
+
+_UPDATED_FIRST = (
+    "the weights changed between the forward and the end of the step, so weight is logged as "
+    "updated; call inspector.step() before optimizer.step(), or pass optimizer= to attach"
+)
+_NO_BACKWARD = (
+    "a step had gradients but no backward was seen (as with compiled autograd, or parameters that "
+    "were replaced or unfrozen). In such steps wgrad is read after any clipping or unscaling; call "
+    "inspector.step() before those"
+)
+_JOIN = (
+    "DDP's join() lets ranks take different numbers of steps, which breaks the merge's collectives "
+    "and the job with them; pass merge=False to attach"
+)
 
 
 def require_hookable(model: native.Model, selection: native.Selection) -> None:
@@ -40,17 +55,23 @@ def likely_devices(modules: list[nn.Module]) -> list[torch.device]:
 
 
 class Watch:
-    def __init__(self, capture: native.Capture, ranks: Ranks) -> None:
+    def __init__(self, capture: native.Capture, ranks: Ranks, roots: list[nn.Module]) -> None:
         self.passes = Passes()
-        self.parameters = Parameters(capture, ranks)
+        self._parameters = Parameters(capture, ranks)
+        self._backward_end: BackwardEnd | None = None
         self._capture = capture
+        self._roots = roots
         self._merges = ranks.group is not None
         self._slots: list[Slot] = []
+        self._on_host: list[tuple[Slot, nn.Module]] = []
         self._refusals: dict[str, str] = {}
+        self._notices: dict[str, bool] = {}  # whether each has been reported
         self._hooks = ModuleHooks()
         self._gradients = EagerGradients()
 
-    def install(self, model: native.Model, selection: native.Selection) -> None:
+    def install(
+        self, model: native.Model, selection: native.Selection, follows_backward: bool
+    ) -> None:
         modules = model.modules
         devices = likely_devices(modules)
         layers: dict[int, dict[str, Slot]] = {}
@@ -59,33 +80,74 @@ class Watch:
             label = f'{tensor} of "{layer}"'
             slot = Slot(self._capture, index, label, devices[owner], self._refusals, self._merges)
             self._slots.append(slot)
+            if not slot.on_gpu:
+                self._on_host.append((slot, modules[owner]))
             if tensor == "weight":
-                self.parameters.weights.append(ParameterSlot(slot, modules[owner], parameter))
+                self._parameters.weights.append(ParameterSlot(slot, modules[owner], parameter))
             elif tensor == "wgrad":
-                self.parameters.gradients.append(ParameterSlot(slot, modules[owner], parameter))
+                self._parameters.gradients.append(ParameterSlot(slot, modules[owner], parameter))
             else:
                 layers.setdefault(owner, {})[tensor] = slot
 
         for owner, slots in layers.items():
             hook_layer(self._hooks, modules[owner], slots, self.passes, self._gradients)
         # Last, so that they enclose the root's own slots.
-        for root in model.roots() if layers else ():
+        for root in model.roots() if self._slots else ():
             if not isinstance(root, torch.jit.ScriptModule):
                 self._hooks.before(root, EnterRoot(self.passes))
-                self._hooks.after(root, LeaveRoot(self.passes), always=True)
+                self._hooks.after(root, LeaveRoot(self.passes, self._after_forward), always=True)
+        if follows_backward:
+            self._backward_end = BackwardEnd(self._parameters, self._roots)
+
+    def has_trained(self) -> bool:
+        """Whether this step has had a training forward or a backward."""
+        return self.passes.has_trained or bool(self._backward_end and self._backward_end.has_run)
+
+    def _after_forward(self) -> None:
+        self._parameters.note_forward()
+        if self._backward_end is not None:
+            self._backward_end.follow_calling_stage()
+
+    def observe_parameters(self) -> None:
+        parameters = self._parameters
+        if not parameters.observe_weights():
+            self._notices.setdefault(_UPDATED_FIRST, False)
+        taken = parameters.has_gradients or parameters.graph_takes_gradients
+        if not taken and parameters.observe_gradients() and self._backward_end is not None:
+            self._backward_end.rehook()
+            self._notices.setdefault(_NO_BACKWARD, False)
+        joins = (getattr(vars(root).get("_join_config"), "enable", False) for root in self._roots)
+        if self._merges and any(joins):
+            self._notices.setdefault(_JOIN, False)
 
     def begin_step(self, schedule_changed: bool) -> None:
         self.passes.reset()
-        self.parameters.has_gradients = False
+        self.passes.has_trained = self._parameters.has_gradients = False
+        if self._backward_end is not None:
+            self._backward_end.has_run = False
         self._gradients.end_step()
         for slot in self._slots if schedule_changed else ():
             slot.due = self._capture.is_due(slot.index)
+        if self._on_host and torch.cuda.is_initialized():
+            self._follow_model_to_gpu()
+
+    def _follow_model_to_gpu(self) -> None:
+        """Slots that have not fired move too, as a second arena makes each merge wait."""
+        on_host, self._on_host = self._on_host, []
+        fallback = _device_of(self._roots[0])
+        for slot, module in on_host:
+            device = _device_of(module) or fallback
+            if not slot.on_gpu and device is not None:
+                slot.move(device)
+        self._capture.drop_unused_host_arena()
 
     def take_warnings(self) -> list[str]:
         labels_by_reason: dict[str, list[str]] = {}
         for label in list(self._refusals):
             labels_by_reason.setdefault(self._refusals.pop(label), []).append(label)
-        return [
+        notices = [notice for notice, reported in self._notices.items() if not reported]
+        self._notices.update(dict.fromkeys(notices, True))
+        return notices + [
             f"the {labels[0]}{f' (and {len(labels) - 1} more)' if labels[1:] else ''} is not "
             f"logged: {reason}"
             for reason, labels in labels_by_reason.items()
@@ -93,4 +155,6 @@ class Watch:
 
     def remove(self) -> None:
         self._hooks.remove()
+        if self._backward_end is not None:
+            self._backward_end.remove()
         self._gradients.end_step()

@@ -20,6 +20,9 @@ class Backend {
   virtual void evaluate(const at::Tensor& state, std::span<const StatRef> stats,
                         const at::Tensor& values) const = 0;
   virtual void pack_round(const exchange::Buffers& buffers, int round, at::Device device) const = 0;
+
+  // Readies the calling thread, for good, to wait on `device` without disturbing the others.
+  virtual void adopt_background_thread(at::Device /*device*/) const {}
 };
 
 // Each backend registers itself from its own file, so a CPU-only build just leaves one out.

@@ -42,6 +42,14 @@ class CudaBackend : public Backend {
     const OnDevice device(where);
     cuda::pack_round(buffers, round, device.stream());
   }
+
+  void adopt_background_thread(at::Device device) const override {
+    // A new thread starts on GPU 0, and returning there would give every rank a context on it.
+    c10::cuda::set_device(device.index());
+    // By default, asking about an event ends another thread's graph capture.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+  }
 };
 
 const CudaBackend kBackend;

@@ -1,4 +1,4 @@
-// torch.ops.dlinspect: the statistics ops. docs/ops.md is their reference.
+// torch.ops.dlinspect: the statistics ops. docs/statistics.md is their reference.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
