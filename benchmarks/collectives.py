@@ -92,6 +92,7 @@ def run_rank(rank: int, ranks: int, folder: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["NVDLFW_INSPECT_LOG_LEVEL"] = "ERROR"
+    os.environ["KINETO_LOG_LEVEL"] = "6"
     print("Collectives per step, and bytes per rank (target: at most 3 if due, else none)")
     print("ranks layers  elements | due    bytes     ms | not due | nvdlfw-inspect, bytes")
     for ranks in (2, 4):

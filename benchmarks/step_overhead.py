@@ -187,16 +187,12 @@ def measure(mode: str, device: str, rounds: int) -> None:
         percent = 100 * (median_ratio(times, plain) - 1)
         report(name, percent, 100 * margin(times, plain), TARGETS[mode].get(name))
 
-    # Compiled steps also lose fusion, which a miniature would not show.
-    if mode == "eager":
-        few_tokens = tokens[:, :MINIATURE_LENGTH].clone()
-        small = time_steps(
-            mode, ["plain", "not due"], MINIATURE_WIDTH, few_tokens, MINIATURE_ROUNDS
-        )
-        pair = small["not due"], small["plain"]
-        share = 100 * statistics.median(small["plain"]) / statistics.median(plain)
-        percent = share * (median_ratio(*pair) - 1)
-        report("not due, miniature", percent, share * margin(*pair), TARGETS[mode]["not due"])
+    few_tokens = tokens[:, :MINIATURE_LENGTH].clone()
+    small = time_steps(mode, ["plain", "not due"], MINIATURE_WIDTH, few_tokens, MINIATURE_ROUNDS)
+    pair = small["not due"], small["plain"]
+    share = 100 * statistics.median(small["plain"]) / statistics.median(plain)
+    percent = share * (median_ratio(*pair) - 1)
+    report("not due, miniature", percent, share * margin(*pair), TARGETS[mode]["not due"])
 
 
 def keep_freed_memory() -> None:

@@ -27,10 +27,10 @@ def _is_view_of_input(y: Tensor, x: Tensor | None) -> bool:
     return base is not None and x is not None and x is not y and (base is x or base is x._base)
 
 
-def _watch_compiled(y: Tensor, slot: Slot, is_borrowed: bool = False) -> None:
-    """A trace cannot ask later whether `y` was written to; see Note [Views written in place].
+def _hook_whole_base(y: Tensor, slot: Slot, is_borrowed: bool = False) -> None:
+    """Hooks the base if that is just `y` in another shape; see Note [Views written in place].
 
-    So it hooks the base whenever that is just `y` in another shape.
+    A trace has no better way, since it cannot ask later whether `y` was written to.
     """
     base = y._base
     if (
@@ -51,7 +51,7 @@ def _watch_compiled_input(module: Any, x: Tensor, slot: Slot) -> Tensor:
     """A trace has no nodes to inspect, so the layer's share needs a tensor of its own."""
     is_dropout = isinstance(module, nn.modules.dropout._DropoutNd)
     if isinstance(module, nn.Identity) or (is_dropout and (module.p == 0 or not module.training)):
-        _watch_compiled(x, slot)
+        _hook_whole_base(x, slot)
         return x
     if getattr(module, "inplace", False):
         # The layer must still write to `x` itself. The compiler removes both copies.
@@ -109,8 +109,11 @@ class _AfterForward(_Layer):
             output.observe(y, True)
         if gradient is not None and y.requires_grad and torch.is_grad_enabled():
             is_borrowed = _is_view_of_input(y, first_floating(args))
-            if torch.compiler.is_compiling():
-                _watch_compiled(y, gradient, is_borrowed)
+            # Nothing else uses the base of a Linear's output, so the cheap way is exact there.
+            if torch.compiler.is_compiling() or (
+                type(module) is nn.Linear and type(y) is Tensor and len(module._forward_hooks) == 1
+            ):
+                _hook_whole_base(y, gradient, is_borrowed)
             else:
                 self.gradients.watch(y, gradient, is_borrowed)
 
