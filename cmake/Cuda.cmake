@@ -11,7 +11,7 @@ find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /u
 set(problem "nvcc was not found on PATH or under CUDA_HOME")
 if(CMAKE_CUDA_COMPILER)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
-  set(problem "${CMAKE_CUDA_COMPILER} is older than CUDA 12, which C++20 needs")
+  set(problem "${CMAKE_CUDA_COMPILER} does not run, or is older than CUDA 12, which C++20 needs")
   if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12)
     set(problem "")
   endif()

@@ -135,6 +135,27 @@ def test_an_in_place_layer_still_writes_to_its_input():
     assert list(logged().values()) == [(expected > 0).sum()]
 
 
+@pytest.mark.parametrize("region", ["torch.cond", "nested_compile_region"])
+def test_a_region_that_must_be_pure_gets_a_warning_and_the_rest_is_logged(region):
+    class Model(nn.Sequential):
+        @torch.compiler.nested_compile_region
+        def nested(self, x):
+            return self[1](x)
+
+        def forward(self, x):
+            x = self[0](x)
+            if region == "torch.cond":
+                return torch.cond(x.sum() < 1e9, lambda x: self[1](x), torch.sin, (x,))
+            return self.nested(x)
+
+    model = Model(nn.Linear(6, 6), nn.Linear(6, 6))
+    with dlinspect.attach(model, config(["output", "gradient"], ["numel"])) as inspector:
+        with pytest.warns(dlinspect.InspectWarning, match=f"calls inside {region} are not logged"):
+            train(torch.compile(model, backend="aot_eager", fullgraph=True))
+        inspector.step()
+    assert {key[1] for key in logged()} == {"model", "model.0"}
+
+
 def test_evaluation_stays_out():
     model = mlp()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -4,7 +4,34 @@ from typing import Any
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+from dlinspect._errors import warn
+
+# Higher-order operators whose bodies may not write to a tensor from outside, as `observe` does.
+_PURE_REGIONS = {
+    "cond": "torch.cond",
+    "while_loop": "torch.while_loop",
+    "map_impl": "map",
+    "scan": "scan",
+    "invoke_subgraph": "nested_compile_region",
+}
+
+
+@torch.compiler.assume_constant_result
+def refuse_in_pure_region() -> bool:
+    """Runs while Dynamo traces a hook. If the layer cannot be observed there, warns and says so."""
+    try:
+        tracer = InstructionTranslator.current_tx().output.current_tracer
+    except AttributeError:  # some other tracer
+        return False
+    for _, operator in tracer.source_fn_stack:
+        region = _PURE_REGIONS.get(getattr(operator, "__name__", ""))
+        if region is not None:
+            warn([f"calls inside {region} are not logged; select the layers around it"])
+            return True
+    return False
 
 
 def run_eagerly_unless_inlined(function: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlinspect._compile import refuse_in_pure_region
 from dlinspect._gradients import EagerGradients
 from dlinspect._module_hooks import Hook, ModuleHooks
 from dlinspect._passes import Passes
@@ -15,7 +16,9 @@ from dlinspect._tensors import first_floating, replaced
 def _wanted(slot: Slot | None) -> Slot | None:
     if slot is None or not slot.wanted():
         return None
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling():
+        return None if torch.compiler.is_exporting() or refuse_in_pure_region() else slot
+    if torch._C._are_functorch_transforms_active():
         slot.refuse("calls inside a torch.func transform, such as vmap or grad, cannot be observed")
         return None
     return slot
