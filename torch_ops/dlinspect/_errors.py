@@ -1,9 +1,11 @@
 """What dlinspect raises and warns with."""
 
-import sys
 import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 from types import FrameType
+
+from dlinspect._stack import callers
 
 
 class ConfigError(ValueError):
@@ -21,13 +23,9 @@ class InspectWarning(UserWarning):
 def warn(messages: Iterable[str]) -> None:
     """Warns at the user's own line, which may lie above an optimizer's or a scaler's frames."""
     for message in messages:
-        level = 1
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_globals.get("__package__", "") and _is_library(frame):
-            level += 1
-            frame = frame.f_back
+        level = 2 + len(list(takewhile(_is_library, callers())))
         warnings.warn(message, InspectWarning, stacklevel=level)
 
 
 def _is_library(frame: FrameType) -> bool:
-    return frame.f_globals["__package__"].partition(".")[0] in ("dlinspect", "torch")
+    return (frame.f_globals.get("__package__") or "").partition(".")[0] in ("dlinspect", "torch")

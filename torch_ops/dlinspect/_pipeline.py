@@ -1,29 +1,23 @@
 """What torch.distributed.pipelining does around a model. It tells the model of none of it, so the
 stage is found on the call stack."""
 
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
+
+from dlinspect._stack import callers_in
 
 _MODULE = "torch.distributed.pipelining.stage"
 
 
-def _stage_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe() if _MODULE in sys.modules else None
-    while frame is not None:
-        if frame.f_globals.get("__name__") == _MODULE:
-            yield frame
-        frame = frame.f_back
-
-
 def is_rehearsal() -> bool:
     """A stage first runs a forward and backward just to learn shapes, with gradients on."""
-    return any(frame.f_code.co_name == "_forward_metadata_inference" for frame in _stage_frames())
+    return any(
+        frame.f_code.co_name == "_forward_metadata_inference" for frame in callers_in(_MODULE)
+    )
 
 
 def calling_stage() -> Any:
-    stages = (frame.f_locals.get("self") for frame in _stage_frames())
+    stages = (frame.f_locals.get("self") for frame in callers_in(_MODULE))
     return next((stage for stage in stages if hasattr(stage, "perform_reduce_grad")), None)
 
 

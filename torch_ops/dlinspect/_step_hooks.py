@@ -1,13 +1,13 @@
 """Ends steps for the user, once per iteration, from an optimizer and a GradScaler."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from dlinspect._stack import callers_in
 
 
 def unwrap_optimizer(optimizer: Any) -> Optimizer:
@@ -27,16 +27,10 @@ def _steps_under_way(optimizer: Optimizer) -> int:
 
     The stack tells; a flag would stay set after a step that raised, and swallow the next one.
     """
-    count = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        runs_hooks = (
-            frame.f_code.co_name == "wrapper"
-            and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        )
-        count += runs_hooks and frame.f_locals.get("self") is optimizer
-        frame = frame.f_back
-    return count
+    return sum(
+        frame.f_code.co_name == "wrapper" and frame.f_locals.get("self") is optimizer
+        for frame in callers_in("torch.optim.optimizer")
+    )
 
 
 class OptimizerHooks:
