@@ -267,16 +267,14 @@ SETTINGS = {
     ),
     "DDP, compiled whole": (
         2,
-        lambda d: fit(torch.compile(ddp(tiny_llama()), backend="aot_eager"), d, world_share()),
+        lambda d: fit(torch.compile(ddp(tiny_llama())), d, world_share()),
         (2,),
     ),
     "FSDP2": (2, lambda d: fit(sharded(tiny_llama(), world_mesh()), d, world_share()), (2,)),
     "FSDP2, compiled by block": (
         2,
         lambda d: fit(
-            sharded(
-                compiled_by_block(tiny_llama(), fullgraph=False, backend="aot_eager"), world_mesh()
-            ),
+            sharded(compiled_by_block(tiny_llama(), fullgraph=False), world_mesh()),
             d,
             world_share(),
         ),
@@ -285,9 +283,7 @@ SETTINGS = {
     "tensor parallel": (2, lambda d: fit(tensor_parallel(tiny_llama(), world_mesh()), d), ()),
     "tensor parallel, compiled by block": (
         2,
-        lambda d: fit(
-            compiled_by_block(tensor_parallel(tiny_llama(), world_mesh()), backend="aot_eager"), d
-        ),
+        lambda d: fit(compiled_by_block(tensor_parallel(tiny_llama(), world_mesh())), d),
         (),
     ),
     "pipeline": (2, pipeline, (4,)),
