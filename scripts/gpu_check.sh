@@ -41,5 +41,5 @@ tar -C torch_ops -c --exclude '*.so' --exclude _build.py dlinspect | tar -C "$si
 cmake --install build/gpu-package --component package --prefix "$site" >/dev/null
 
 export PYTHONPATH=$site:$native/python
-"$python" -m pytest -q -m gpu tests/python/test_gpu.py
+"$python" -m pytest -q -m gpu tests/python/product/test_gpu.py
 "$python" benchmarks/step_overhead.py --device cuda

@@ -13,10 +13,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
-from commands import ROOT
+for folder in ("helpers", "checkpoint", "throughput"):
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "python" / folder))
 from test_checkpoint import Tagged, assortment, trained
 from test_mfu import FORMATS, dllogger, megatron
+
+from commands import ROOT
 
 
 def write_logs(folder):

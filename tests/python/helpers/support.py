@@ -9,7 +9,7 @@ from torch import nn
 
 import dlinspect
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 COMMAND = Path(sys.executable).parent / "dlinspect"
 SAMPLES = ROOT.parent / "shared" / "samples"
 
