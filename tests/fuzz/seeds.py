@@ -13,8 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-for folder in ("helpers", "checkpoint", "throughput"):
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "python" / folder))
+sys.path.extend(map(str, Path(__file__).resolve().parents[1].glob("python/*/")))
 from test_checkpoint import Tagged, assortment, trained
 from test_mfu import FORMATS, dllogger, megatron
 
