@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlinspect._observer import Observer
+from dlinspect._observer import Observer, OpCall
 
 _receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -60,6 +60,9 @@ class Callback(Observer):
         elif not (x.is_meta or (fwd and torch._C._current_graph_task_id() != -1)):
             self.calls += 1
             self.receive(x.detach())
+
+    def calls_on_gradient(self) -> list[OpCall]:
+        return [("_call_back", (self.handle, False), False)]
 
 
 class LastOfStep(Observer):

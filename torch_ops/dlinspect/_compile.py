@@ -34,15 +34,6 @@ def refuse_in_pure_region() -> bool:
     return False
 
 
-@torch.compiler.assume_constant_result
-def refuse_gradient_hooks() -> bool:
-    """In PyTorch 2.11 a traced hook reaches only the function that sets it, and may fail."""
-    if not torch.__version__.startswith("2.11."):
-        return False
-    warn(["gradient and dgrad of compiled layers are not logged on PyTorch 2.11; use 2.14"])
-    return True
-
-
 def is_exporting() -> bool:
     """In PyTorch 2.11 Dynamo takes `torch.compiler.is_exporting()` to be true in any trace."""
     return torch.compiler._is_exporting_flag

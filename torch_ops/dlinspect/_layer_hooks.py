@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dlinspect._compile import is_exporting, refuse_gradient_hooks, refuse_in_pure_region
+from dlinspect import _traced_gradients
+from dlinspect._compile import is_exporting, refuse_in_pure_region
 from dlinspect._gradients import EagerGradients
 from dlinspect._module_hooks import Hook, ModuleHooks
 from dlinspect._observer import Observer
 from dlinspect._passes import Passes
-from dlinspect._tensors import first_floating, replaced
+from dlinspect._tensors import first_floating, replaced, whole_base
 
 
 def _wanted(slot: Observer | None) -> Observer | None:
@@ -28,46 +29,6 @@ def _is_view_of_input(y: Tensor, x: Tensor | None) -> bool:
     """Such an output's base has other users, whose gradients are not the output's."""
     base = y._base
     return base is not None and x is not None and x is not y and (base is x or base is x._base)
-
-
-def _whole_base(y: Tensor, is_borrowed: bool) -> Tensor:
-    """The base if that is just `y` in another shape; see Note [Views written in place]."""
-    base = y._base
-    if (
-        base is not None
-        and not base.is_leaf
-        and not is_borrowed
-        and base.shape[-1:] == y.shape[-1:]
-        and base.numel() == y.numel()
-        and base.is_contiguous()
-        and y.is_contiguous()
-    ):
-        return base
-    return y
-
-
-def _hook_whole_base(y: Tensor, slot: Observer, is_borrowed: bool = False) -> None:
-    """A trace has no better way, since it cannot ask later whether `y` was written to."""
-    y = _whole_base(y, is_borrowed)
-    if not y.is_leaf and not refuse_gradient_hooks():
-        y.register_hook(slot.on_gradient)
-
-
-def _watch_compiled_input(module: Any, x: Tensor, slot: Observer) -> Tensor:
-    """A trace has no nodes to inspect, so the layer's share needs a tensor of its own."""
-    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd)
-    if isinstance(module, nn.Identity) or (is_dropout and (module.p == 0 or not module.training)):
-        _hook_whole_base(x, slot)
-        return x
-    if getattr(module, "inplace", False):
-        # The layer must still write to `x` itself. The compiler removes both copies.
-        own = x.clone()
-        own.register_hook(slot.on_gradient)
-        x.copy_(own)
-        return x
-    alias = x.view_as(x)
-    alias.register_hook(slot.on_gradient)
-    return alias
 
 
 class _Layer(Hook):
@@ -97,9 +58,7 @@ class _BeforeForward(_Layer):
         if not torch.compiler.is_compiling():
             self.gradients.enter_layer(x, dgrad)
         elif x is not None and x.requires_grad and torch.is_grad_enabled():
-            if refuse_gradient_hooks():
-                return None
-            alias = _watch_compiled_input(module, x, dgrad)
+            alias = _traced_gradients.watch_input(module, x, dgrad)
             return replaced(args, x, alias), replaced(kwargs, x, alias)
         return None
 
@@ -121,12 +80,12 @@ class _AfterForward(_Layer):
         if gradient is not None and y.requires_grad and torch.is_grad_enabled():
             is_borrowed = y._base is not None and _is_view_of_input(y, first_floating(args))
             if is_compiling:
-                _hook_whole_base(y, gradient, is_borrowed)
+                _traced_gradients.watch_output(y, gradient, is_borrowed)
             elif (
                 type(module) is nn.Linear and type(y) is Tensor and len(module._forward_hooks) == 1
             ):
                 # Nothing else uses the base of a Linear's output, so the cheap way is exact there.
-                self.gradients.hook(_whole_base(y, is_borrowed), gradient)
+                self.gradients.hook(whole_base(y, is_borrowed), gradient)
             else:
                 self.gradients.watch(y, gradient, is_borrowed)
 

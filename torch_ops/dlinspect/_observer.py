@@ -5,12 +5,17 @@ step, or it is compiled again for each of them. So an observer holds its state t
 is inside that tensor decides whether to count, and all else hides behind `is_compiling()`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dlinspect import _placement
 from dlinspect._errors import warn
 from dlinspect._tensors import stored_values
+
+# One of our ops, its arguments after the tensor, and whether a DTensor counts on one replica only.
+OpCall = tuple[str, tuple[Any, ...], bool]
 
 _PARTIAL = (
     "it is a DTensor with a Partial placement, whose statistics would need a collective of their "
@@ -19,7 +24,7 @@ _PARTIAL = (
 
 
 @torch.compiler.assume_constant_result
-def _warn_of_partial_while_compiling() -> None:
+def warn_of_partial_while_compiling() -> None:
     warn([f"a tensor of a compiled layer is not logged: {_PARTIAL}"])
 
 
@@ -58,7 +63,7 @@ class Observer:
         if _placement.is_dtensor(x):
             if _placement.is_partial(x):
                 if torch.compiler.is_compiling():
-                    _warn_of_partial_while_compiling()
+                    warn_of_partial_while_compiling()
                 else:
                     self.refuse(_PARTIAL)
                 return
@@ -76,6 +81,10 @@ class Observer:
         if gradient is not None:
             self.observe(gradient, False)
         return gradient
+
+    def calls_on_gradient(self) -> list[OpCall]:
+        """What a compiled `on_gradient` comes to, for where Dynamo cannot trace a hook."""
+        raise NotImplementedError
 
     def refuse(self, reason: str) -> None:
         if not self.refused:
@@ -95,6 +104,9 @@ class _Several(Observer):
         for observer in self.observers:
             if observer.wanted():
                 observer.observe(x, fwd)
+
+    def calls_on_gradient(self) -> list[OpCall]:
+        return [call for observer in self.observers for call in observer.calls_on_gradient()]
 
 
 def as_one(observers: list[Observer]) -> Observer:

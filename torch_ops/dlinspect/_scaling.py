@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlinspect._errors import warn
 from dlinspect._native import native
-from dlinspect._observer import Observer
+from dlinspect._observer import Observer, OpCall
 from dlinspect._ranks import device_for
 
 _FORMAT_VERSION = 1
@@ -45,6 +45,10 @@ class AmaxRecorder(Observer):
 
     def take(self, x: Tensor, fwd: bool) -> None:
         self.control.record(x)
+
+    def calls_on_gradient(self) -> list[OpCall]:
+        amax = self.control.amax
+        return [] if amax is None else [("_raise_amax", (amax,), False)]
 
 
 def _own_rows(table: Tensor) -> list[Tensor]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dlinspect import _placement
 from dlinspect._native import native
-from dlinspect._observer import Observer
+from dlinspect._observer import Observer, OpCall
 from dlinspect._scaling import Control
 
 _observe_plain = native.observe_plain
@@ -61,6 +61,11 @@ class Slot(Observer):
             _observe_cast(x, state, self.cast, self.control.value, fwd)
         else:
             _observe(x, state, fwd)
+
+    def calls_on_gradient(self) -> list[OpCall]:
+        if not self.cast:
+            return [("observe", (self.state, False), self.merges)]
+        return [("_observe_cast", (self.state, self.cast, self.control.value, False), self.merges)]
 
     def move(self, device: torch.device) -> Tensor:
         state = self.state = self.capture.state(self.index, device)

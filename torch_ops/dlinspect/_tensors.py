@@ -11,6 +11,9 @@ from torch import Tensor
 def _parts(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return value
+    # Dynamo in PyTorch 2.11 cannot look an attribute up on these types.
+    if value is None or isinstance(value, (int, float, str, torch.dtype, torch.device)):
+        return ()
     if isinstance(value, Mapping):
         return list(value.values())
     if hasattr(type(value), "__dataclass_fields__"):
@@ -50,6 +53,22 @@ def replaced(value: Any, old: Tensor, new: Tensor) -> Any:
     if type(value) is dict:
         return {key: replaced(part, old, new) for key, part in value.items()}
     return value
+
+
+def whole_base(y: Tensor, is_borrowed: bool) -> Tensor:
+    """The base if that is just `y` in another shape; see Note [Views written in place]."""
+    base = y._base
+    if (
+        base is not None
+        and not base.is_leaf
+        and not is_borrowed
+        and base.shape[-1:] == y.shape[-1:]
+        and base.numel() == y.numel()
+        and base.is_contiguous()
+        and y.is_contiguous()
+    ):
+        return base
+    return y
 
 
 def stored_values(x: Tensor) -> Tensor:
