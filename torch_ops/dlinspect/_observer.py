@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from dlinspect import _placement
+from dlinspect._compile import is_exporting, refuse_in_pure_region
 from dlinspect._errors import warn
 from dlinspect._tensors import stored_values
 
 # One of our ops, its arguments after the tensor, and whether a DTensor counts on one replica only.
 OpCall = tuple[str, tuple[Any, ...], bool]
 
+_TRANSFORMED = "calls inside a torch.func transform, such as vmap or grad, cannot be observed"
 _PARTIAL = (
     "it is a DTensor with a Partial placement, whose statistics would need a collective of their "
     "own; select a tensor after the reduction"
@@ -53,6 +55,17 @@ class Observer:
         if torch.compiler.is_compiling():
             return True
         return self.due or (self.on_gpu and torch.cuda.is_current_stream_capturing())
+
+    def wants_call(self) -> bool:
+        """Whether the call of a layer that is under way is wanted, and can be observed."""
+        if not self.wanted():
+            return False
+        if torch.compiler.is_compiling():
+            return not (is_exporting() or refuse_in_pure_region())
+        if torch._C._are_functorch_transforms_active():
+            self.refuse(_TRANSFORMED)
+            return False
+        return True
 
     def observe(self, x: Tensor, fwd: bool) -> None:
         """Takes a tensor that is pooled over calls and ranks."""

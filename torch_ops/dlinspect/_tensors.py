@@ -55,22 +55,6 @@ def replaced(value: Any, old: Tensor, new: Tensor) -> Any:
     return value
 
 
-def whole_base(y: Tensor, is_borrowed: bool) -> Tensor:
-    """The base if that is just `y` in another shape; see Note [Views written in place]."""
-    base = y._base
-    if (
-        base is not None
-        and not base.is_leaf
-        and not is_borrowed
-        and base.shape[-1:] == y.shape[-1:]
-        and base.numel() == y.numel()
-        and base.is_contiguous()
-        and y.is_contiguous()
-    ):
-        return base
-    return y
-
-
 def stored_values(x: Tensor) -> Tensor:
     """Returns the elements of a sparse, nested or complex tensor as one that the kernels read."""
     if x.is_nested:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dlinspect import _placement
 from dlinspect._observer import Observer, OpCall, warn_of_partial_while_compiling
-from dlinspect._tensors import whole_base
+from dlinspect._tensors import first_floating
 
 # Older versions, such as 2.11, turn a hook into a custom function of the tensor. Its result may not
 # be written in place, and a hook on a view's base is lost.
@@ -44,18 +44,38 @@ def _hook(y: Tensor, slot: Observer) -> None:
         _hook_unseen_by_dynamo(y, call)
 
 
-def watch_output(y: Tensor, slot: Observer, is_borrowed: bool = False) -> None:
-    """Hooks the base if it can, since a trace cannot ask later whether `y` was written to."""
-    y = whole_base(y, is_borrowed)
+def _hook_whole_base(y: Tensor, slot: Observer, is_borrowed: bool = False) -> None:
+    """Hooks the base if that is just `y` in another shape; see Note [Views written in place].
+
+    A trace has no better way, since it cannot ask later whether `y` was written to.
+    """
+    base = y._base
+    if (
+        base is not None
+        and not base.is_leaf
+        and not is_borrowed
+        and base.shape[-1:] == y.shape[-1:]
+        and base.numel() == y.numel()
+        and base.is_contiguous()
+        and y.is_contiguous()
+    ):
+        y = base
     if not y.is_leaf:
         _hook(y, slot)
+
+
+def watch_output(y: Tensor, args: Any, slot: Observer) -> None:
+    base = y._base
+    x = None if base is None else first_floating(args)
+    # The base of a view of the input has other users, whose gradients are not the output's.
+    _hook_whole_base(y, slot, x is not None and x is not y and (base is x or base is x._base))
 
 
 def watch_input(module: Any, x: Tensor, slot: Observer) -> Tensor:
     """A trace has no nodes to inspect, so the layer's share needs a tensor of its own."""
     is_dropout = isinstance(module, nn.modules.dropout._DropoutNd)
     if isinstance(module, nn.Identity) or (is_dropout and (module.p == 0 or not module.training)):
-        watch_output(x, slot)
+        _hook_whole_base(x, slot)
         return x
     if getattr(module, "inplace", False):
         # The layer must still write to `x` itself. The compiler removes both copies.

@@ -220,4 +220,4 @@ class Watch:
         self.experiment.close()
         if self._backward_end is not None:
             self._backward_end.remove()
-        self._gradients.end_step()
+        self._gradients.remove()

@@ -229,13 +229,18 @@ def test_checkpointing_changes_nothing(recipe, reentrant):
     assert fit(model, recipe, range(3))[0] == fit(tiny_llama(1), recipe, range(3))[0]
 
 
+class Block(nn.Sequential):
+    def forward(self, x):  # PyTorch 2.11 does not compile the forward of one of its own classes
+        return super().forward(x)
+
+
 class Blocks(nn.Module):
     def __init__(self, checkpointed):
         super().__init__()
         torch.manual_seed(0)
         self.checkpointed = checkpointed
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(8, 40), nn.ReLU(inplace=True), make_layer("conv1d", 40, 8))
+            Block(nn.Linear(8, 40), nn.ReLU(inplace=True), make_layer("conv1d", 40, 8))
             for _ in range(3)
         )
 

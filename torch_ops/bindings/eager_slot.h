@@ -1,13 +1,13 @@
-// The op `observe` for eager hooks, without the dispatcher, and autograd hooks that call it.
+// Observing from eager hooks, without the dispatcher or Python where a tensor allows it.
 #pragma once
 
 #include <c10/core/SafePyObject.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
-#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -40,40 +40,30 @@ inline bool try_to_observe(const at::Tensor& x, const at::Tensor& state) {
   }
 }
 
-// Compiled autograd can run only Python's hooks, so once it is in use we keep to those.
-inline std::atomic<bool> has_met_compiled_autograd = false;
+inline bool observe_plain(const py::handle& object, const at::Tensor& state, bool fwd) {
+  if (!THPVariable_CheckExact(object.ptr())) return false;
+  // A forward that runs during a backward is a checkpoint's recomputation, and was counted before.
+  if (fwd && torch::autograd::get_current_graph_task_id() != -1) return true;
+  const at::Tensor& x = THPVariable_Unpack(object.ptr());
+  const py::gil_scoped_release release;
+  return try_to_observe(x, state);
+}
 
-// Observes one of the gradients that a node receives, or one of those that it sends.
-class GradientHook : public torch::autograd::FunctionPreHook,
-                     public torch::autograd::FunctionPostHook {
+// An `Observer` and its `plain_state`, for an autograd hook to hold.
+class GradientSlot {
  public:
-  using Gradients = torch::autograd::variable_list;
+  GradientSlot(py::object observer, at::Tensor state)
+      : observer_(observer.release().ptr(), getPyInterpreter()), state_(std::move(state)) {}
 
-  // `slot` is the Python object that holds `state`.
-  GradientHook(size_t index, at::Tensor state, py::object slot)
-      : index_(index), state_(std::move(state)), slot_(slot.release().ptr(), getPyInterpreter()) {}
-
-  Gradients operator()(const Gradients& gradients) override {
-    const at::Tensor& gradient = gradients.at(index_);
-    if (gradient.defined() && !try_to_observe(gradient, state_)) {
-      const py::gil_scoped_acquire gil;
-      py::handle(slot_.ptr(getPyInterpreter())).attr("observe")(gradient, false);
-    }
-    return gradients;
-  }
-
-  Gradients operator()(const Gradients& sent, const Gradients& /*received*/) override {
-    return (*this)(sent);
-  }
-
-  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
-    has_met_compiled_autograd = true;
+  void observe(const at::Tensor& gradient) const {
+    if (!gradient.defined() || try_to_observe(gradient, state_)) return;
+    const py::gil_scoped_acquire gil;
+    py::handle(observer_.ptr(getPyInterpreter())).attr("observe")(gradient, false);
   }
 
  private:
-  size_t index_;
+  c10::SafePyObject observer_;  // nodes die without the GIL
   at::Tensor state_;
-  c10::SafePyObject slot_;  // nodes die without the GIL
 };
 
 }  // namespace dlinspect::bindings

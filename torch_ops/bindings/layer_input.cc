@@ -1,0 +1,86 @@
+#include "torch_ops/bindings/layer_input.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <unordered_set>
+#include <utility>
+
+namespace dlinspect::bindings {
+
+using torch::autograd::Edge;
+
+VersionWatch::VersionWatch(const at::Tensor& x)
+    : counter_(torch::autograd::impl::version_counter(x)), version_(counter_.current_version()) {}
+
+at::Tensor writable_base(const at::Tensor& x) {
+  if (!x.is_view() || x.is_nested()) return {};
+  const at::Tensor base(x._base());
+  return base.grad_fn() && base.dtype() == x.dtype() ? base : at::Tensor();
+}
+
+ViewRegion::ViewRegion(const at::Tensor& view, const at::Tensor& base)
+    : is_whole_(view.numel() == base.numel() && view.is_contiguous() && base.is_contiguous()),
+      base_strides_(base.strides()),
+      shape_(view.sizes()),
+      strides_(view.strides()),
+      offset_(view.storage_offset() - base.storage_offset()) {}
+
+at::Tensor ViewRegion::cut_from(const at::Tensor& gradient) const {
+  const at::Tensor values = gradient.detach();
+  if (is_whole_) return values.reshape(shape_);
+  const at::Tensor laid_out = values.new_empty_strided(values.sizes(), base_strides_).copy_(values);
+  return laid_out.as_strided(shape_, strides_, offset_);
+}
+
+LayerInput::LayerInput(const at::Tensor& x)
+    : x_(x.getIntrusivePtr()),
+      watch_(x),
+      edge_(torch::autograd::impl::gradient_edge(x)),
+      // Autocast casts a leaf once for all its users, so they share that node as well.
+      shares_cast_(x.is_leaf() && at::autocast::is_autocast_available(x.device().type()) &&
+                   at::autocast::is_autocast_enabled(x.device().type())),
+      first_node_(at::sequence_number::peek()) {
+  const at::Tensor base = writable_base(x);
+  if (!base.defined()) return;
+  base_edge_ = torch::autograd::impl::gradient_edge(base);
+  region_.emplace(x, base);
+}
+
+bool LayerInput::is_unchanged(const at::Tensor& y) const {
+  return y.unsafeGetTensorImpl() == x_._unsafe_get_target() && !watch_.written();
+}
+
+std::vector<Sender> LayerInput::senders(const std::vector<at::Tensor>& outputs) const {
+  const bool passes_base = base_edge_.is_valid() && watch_.written();
+  std::vector<NodePointer> pending;
+  pending.reserve(outputs.size());
+  for (const at::Tensor& output : outputs) pending.push_back(output.grad_fn());
+  std::unordered_set<const torch::autograd::Node*> seen = {nullptr, edge_.function.get()};
+  std::vector<Sender> found;
+  while (!pending.empty()) {
+    const NodePointer node = std::move(pending.back());
+    pending.pop_back();
+    if (!seen.insert(node.get()).second || node->sequence_nr() < first_node_) continue;
+    for (size_t index = 0; index < node->num_outputs(); ++index) {
+      const Edge& edge = node->next_edge(index);
+      if (passes_base && edge == base_edge_) {
+        found.push_back({node, index, region_});
+      } else if (edge == edge_ || is_shared_cast(edge)) {
+        found.push_back({node, index, std::nullopt});
+      } else {
+        pending.push_back(edge.function);
+      }
+    }
+  }
+  return found;
+}
+
+bool LayerInput::is_shared_cast(const Edge& edge) const {
+  return shares_cast_ && edge.is_valid() && edge.function->name() == "ToCopyBackward0" &&
+         edge.function->next_edge(0).function == edge_.function;
+}
+
+}  // namespace dlinspect::bindings
