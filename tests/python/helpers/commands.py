@@ -2,14 +2,11 @@
 
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[3]
-BIN = Path(sys.executable).parent
-SAMPLES = ROOT.parent / "shared" / "samples"
+from paths import BIN, SAMPLES
+from paths import ROOT as ROOT
 
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples folder is absent")
 

@@ -1,17 +1,15 @@
 """Configs, models and paths that several test files use."""
 
 import re
-import sys
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import dlinspect
-
-ROOT = Path(__file__).resolve().parents[3]
-COMMAND = Path(sys.executable).parent / "dlinspect"
-SAMPLES = ROOT.parent / "shared" / "samples"
+from paths import COMMAND as COMMAND
+from paths import ROOT as ROOT
+from paths import SAMPLES as SAMPLES
 
 TENSORS = ["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
 STATS = [
