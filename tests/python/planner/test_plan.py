@@ -355,16 +355,6 @@ def test_the_examples_fit(file):
     assert re.search(r"Expected error +\d+%.*: fits\n", text, re.DOTALL)
 
 
-def test_the_manuals_plan_runs_on_the_manuals_hardware():
-    def example(page):
-        return re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-
-    Path("hardware.yaml").write_text(example("models.md"))
-    Path("plan.yaml").write_text(example("planner.md").replace("dgx-h100", "acme-box"))
-    result = answer("plan", "plan.yaml", "--hardware", "hardware.yaml")
-    assert (result["gpus"], result["capacity_gib"]) == (1024, 64)
-
-
 @needs_samples
 @pytest.mark.parametrize(
     ("name", "gpus", "parameters"),

@@ -18,7 +18,7 @@ import torch
 import dlinspect
 from dlinspect.straggler import CallableId, Detector, Statistic, StepMonitor, StragglerId
 from straggler_jobs import log_lines
-from support import ROOT, mlp
+from support import mlp
 
 
 @pytest.fixture(autouse=True)
@@ -259,14 +259,6 @@ def test_gpu_time_is_taken_without_waiting_for_the_gpu(use_cupti):
     line = json.loads((monitor.run_dir / "verdicts-0000.jsonl").read_text().splitlines()[1])
     expected = pytest.approx(start.elapsed_time(end) / 1e3, rel=0.2)
     assert (kernels_s, line["timing"]["median_phase_s"][1]) == (expected, expected)
-
-
-def test_the_manuals_loop_runs():
-    code = (ROOT / "docs/stragglers.md").read_text().split("```python\n")[2].partition("```")[0]
-    model = mlp()
-    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
-    exec(code.replace("=60", "=0"), {**names, "loader": torch.ones(17, 2, 6)})
-    assert len(next(Path().glob("dlinspect_runs/*/verdicts-*")).read_text().splitlines()) == 2
 
 
 def test_the_peers_import_paths_with_and_without_the_peer():

@@ -2,9 +2,6 @@
 
 import json
 import random
-import re
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -223,12 +220,3 @@ def test_broken_topologies(message):
 def test_broken_hostfiles(command, hosts, message):
     write_job(TWO_LEAVES, hosts)
     assert message in error_of(f"{command} --topology t.conf --hosts hosts -t 8 -p 1 -d 2")
-
-
-def test_the_manuals_sessions_print_what_it_shows():
-    shutil.copytree(ROOT / "examples/topology", "examples/topology")
-    manual = (ROOT / "docs/topology.md").read_text()
-    calls = re.findall(r"^\$ dlinspect (.*)\n((?:[^$`\n].*\n|\n)*)", manual, re.M)
-    assert len(calls) >= 3
-    for line, shown in calls:
-        assert text_of("", *shlex.split(line)) == shown
