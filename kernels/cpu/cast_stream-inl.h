@@ -41,61 +41,75 @@ float stream(const CastJob&, const Scaler&, const T*, int, uint8_t*, uint8_t*) {
 
 #else
 
-using HalvesTag = hn::Repartition<int16_t, RowTag>;
+using HalvesTag = hn::Repartition<uint16_t, RowTag>;
 using Halves = hn::Vec<HalvesTag>;
 
 HWY_INLINE RowInts load_bits(const float* x) { return bits_of(hn::LoadU(RowTag(), x)); }
-
-HWY_INLINE RowInts load_bits(const uint16_t* bfloat16s) {
-  return hn::ShiftLeft<16>(
-      hn::PromoteTo(IntTag(), hn::LoadU(hn::Rebind<uint16_t, RowTag>(), bfloat16s)));
-}
-
+HWY_INLINE Halves halves_of(RowInts bits) { return hn::BitCast(HalvesTag(), bits); }
 HWY_INLINE RowInts without_sign(RowInts bits) { return hn::And(bits, ints(0x7FFFFFFF)); }
+HWY_INLINE Halves without_sign(Halves bits) { return hn::And(bits, hn::Set(HalvesTag(), 0x7FFF)); }
 
-HWY_INLINE Halves low_halves(RowInts first, RowInts second) {
-  return hn::ConcatEven(HalvesTag(), hn::BitCast(HalvesTag(), second),
-                        hn::BitCast(HalvesTag(), first));
+// Reads two vectors' worth of elements: the magnitudes that will give a result's even halves, and
+// those for its odd ones. Returns the signs, in the top bit of those halves.
+HWY_INLINE Halves load_magnitudes(const float* x, RowInts& even, RowInts& odd) {
+  const RowInts first = load_bits(x);
+  const RowInts second = load_bits(x + row_lanes());
+  even = without_sign(first);
+  odd = without_sign(second);
+  return hn::OddEven(halves_of(second), halves_of(hn::ShiftRight<16>(first)));
 }
 
-HWY_INLINE Halves high_halves(RowInts first, RowInts second) {
-  return hn::ConcatOdd(HalvesTag(), hn::BitCast(HalvesTag(), second),
-                       hn::BitCast(HalvesTag(), first));
+HWY_INLINE Halves load_magnitudes(const uint16_t* bfloat16s, RowInts& even, RowInts& odd) {
+  const Halves values = hn::LoadU(HalvesTag(), bfloat16s);
+  const RowInts both = hn::BitCast(IntTag(), without_sign(values));
+  even = hn::ShiftLeft<16>(both);
+  odd = hn::And(both, ints(0xFFFF0000));
+  return values;
 }
 
-// The sign and exponent of two vectors' elements.
-HWY_INLINE Halves load_high_halves(const float* x) {
-  return high_halves(load_bits(x), load_bits(x + row_lanes()));
+// Stores the low byte of each half, in the order of the elements that `load_magnitudes` read.
+template <class T>
+HWY_INLINE void store_pair(Halves code, uint8_t* codes) {
+  const hn::Rebind<uint8_t, HalvesTag> bytes;
+  if constexpr (sizeof(T) == 2) {
+    hn::StoreU(hn::DemoteTo(bytes, hn::BitCast(hn::RebindToSigned<HalvesTag>(), code)), bytes,
+               codes);
+  } else {
+    // Each 128 bits put four codes of the first vector in their lane 0, and of the second in
+    // lane 1.
+    const hn::Repartition<uint8_t, RowTag> wide;
+    HWY_ALIGN static constexpr uint8_t kPicks[16] = {0, 4, 8, 12, 2, 6, 10, 14};
+    HWY_ALIGN static constexpr int32_t kLanesByWidth[3][kRowUnit] = {
+        {0, 1}, {0, 4, 1, 5}, {0, 4, 8, 12, 1, 5, 9, 13}};
+    const auto picked = hn::TableLookupBytes(hn::BitCast(wide, code), hn::LoadDup128(wide, kPicks));
+    const RowInts ordered =
+        hn::TableLookupLanes(hn::BitCast(IntTag(), picked),
+                             hn::SetTableIndices(IntTag(), kLanesByWidth[row_lanes() / 8]));
+    hn::StoreU(hn::LowerHalf(bytes, hn::BitCast(wide, ordered)), bytes, codes);
+  }
 }
 
-HWY_INLINE Halves load_high_halves(const uint16_t* bfloat16s) {
-  return hn::LoadU(HalvesTag(), reinterpret_cast<const int16_t*>(bfloat16s));
-}
-
-// Encodes two vectors. See Note [Rounding by addition]: the sum's low half holds the steps and its
-// high half the binade, so all the rest is done on twice as many lanes.
+// Encodes two vectors. See Note [Rounding by addition]: here the addend also has its exponent in
+// its low bits, so the sum's low half is the code but for a bias, and the rest is done on halves.
 template <int kMantissaBits, class T>
 HWY_INLINE void encode_pair(const T* x, RowFloats scale, const Grid& grid, uint8_t* codes) {
-  constexpr int kDropped = 23 - kMantissaBits;
-  const auto lowest = bit_cast<uint32_t>(grid.smallest_normal);
-  const auto sum_of = [&](const T* at) HWY_ATTR {
-    const RowFloats scaled = hn::Mul(floats_of(without_sign(load_bits(at))), scale);
-    const RowInts magnitude = hn::Min(bits_of(scaled), ints(bit_cast<uint32_t>(grid.max)));
-    const RowInts binade = hn::Max(hn::And(magnitude, ints(kExponentMask)), ints(lowest));
-    return bits_of(
-        hn::MulAdd(floats_of(binade), hn::Set(RowTag(), 1 << kDropped), floats_of(magnitude)));
+  const uint32_t lowest = bit_cast<uint32_t>(grid.smallest_normal) >> 23;
+  const auto sum_of = [&](RowInts magnitude) HWY_ATTR {
+    const RowFloats scaled = hn::Mul(floats_of(magnitude), scale);
+    const RowInts exponent = hn::Max(hn::ShiftRight<23>(bits_of(scaled)), ints(lowest));
+    const RowInts addend = hn::Mul(exponent, ints(1 << 23 | 1 << kMantissaBits));
+    const RowFloats to_last_bits = hn::Set(RowTag(), 1.0F / (1 << (23 - kMantissaBits)));
+    return bits_of(hn::MulAdd(scaled, to_last_bits, floats_of(addend)));
   };
-  const RowInts first = sum_of(x);
-  const RowInts second = sum_of(x + row_lanes());
   const HalvesTag halves;
-  const auto bias =
-      hn::Set(halves, static_cast<int16_t>(((lowest >> 23) + kDropped) << kMantissaBits));
-  const Halves below = hn::Sub(hn::ShiftRight<7 - kMantissaBits>(high_halves(first, second)), bias);
-  const Halves sign = hn::ShiftRight<8>(load_high_halves(x));
-  const Halves code =
-      hn::OrAnd(hn::Add(low_halves(first, second), below), sign, hn::Set(halves, 0x80));
-  const hn::Rebind<uint8_t, HalvesTag> bytes;
-  hn::StoreU(hn::DemoteTo(bytes, code), bytes, codes);
+  RowInts even, odd;
+  const Halves signs = load_magnitudes(x, even, odd);
+  const Halves biased =
+      hn::OddEven(halves_of(hn::ShiftLeft<16>(sum_of(odd))), halves_of(sum_of(even)));
+  // A product that overflows has a NaN for its sum, and any NaN's low half saturates too.
+  const Halves magnitude = hn::Min(hn::Sub(biased, hn::Set(halves, lowest << kMantissaBits)),
+                                   hn::Set(halves, kMantissaBits == 3 ? 0x7E : 0x7B));
+  store_pair<T>(hn::OrAnd(magnitude, hn::ShiftRight<8>(signs), hn::Set(halves, 0x80)), codes);
 }
 
 // The bits of each lane's largest magnitude in a unit. Those of NaN are above all others.
@@ -106,7 +120,7 @@ HWY_INLINE RowInts largest_in_unit(const T* x) {
   if constexpr (sizeof(T) == 2) {
     Halves pairs = hn::Zero(HalvesTag());
     for (int i = 0; i < kStreamUnit; i += 2 * row_lanes()) {
-      pairs = hn::Max(pairs, hn::And(load_high_halves(x + i), hn::Set(HalvesTag(), 0x7FFF)));
+      pairs = hn::Max(pairs, without_sign(hn::LoadU(HalvesTag(), x + i)));
     }
     const RowInts both = hn::BitCast(IntTag(), pairs);
     largest = hn::Max(hn::And(both, ints(0xFFFF0000)), hn::ShiftLeft<16>(both));

@@ -83,6 +83,30 @@ TEST_P(CpuCast, RoundsAsNvidiaDoes) {
   }
 }
 
+TEST_P(CpuCast, FiniteValuesRoundAsNvidiaDoesAlsoWhereTheScaleOverflowsThem) {
+  std::vector<uint16_t> finite;
+  for (uint32_t i = 0; i < 1 << 16; ++i) {
+    const auto bits = static_cast<uint16_t>(i * 40503);  // shuffled, so that neighbours differ
+    if ((bits & 0x7F80) != 0x7F80) finite.push_back(bits);
+  }
+  std::vector<float> wide;
+  for (const uint16_t bits : finite) wide.push_back(BFloat16::decode(bits));
+  for (const CastFormat format : {CastFormat::kE4M3, CastFormat::kE5M2}) {
+    for (const float scale : {1.0F, 0.37F, 3e38F}) {
+      for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+        std::vector<uint8_t> codes(wide.size());
+        const void* x = dtype == DType::kFloat32 ? static_cast<void*>(wide.data()) : finite.data();
+        CastJob job{x, dtype, 1, std::ssize(wide), {Scaling::kDelayed, format}, &scale};
+        job.codes = codes.data();
+        cpu::cast(job, cpu::run_serially);
+        for (size_t i = 0; i < wide.size(); ++i) {
+          ASSERT_EQ(codes[i], nvidias_code(wide[i] * scale, format)) << wide[i] << " " << scale;
+        }
+      }
+    }
+  }
+}
+
 TEST(Rounding, ToFloat16AndToMxScalesAsNvidiaDoes) {
   const Scaler scaler({.spec = {Scaling::kMx, CastFormat::kE4M3, ScaleRule::kCeil}});
   for (const double wide : around_every_boundary().values()) {
