@@ -77,8 +77,7 @@ class Judge {
         const TensorKind tensor = precision::kGemmTensors[static_cast<int>(gemm)][i];
         const auto slot = operands.find(tensor);
         Judgement one;
-        // Blocks run along the dimension that the GEMM sums over.
-        const bool columnwise = gemm == Gemm::kWgrad || (gemm == Gemm::kDgrad && i == 1);
+        const bool columnwise = precision::is_columnwise(tensor, gemm);
         if (slot != operands.end()) one = judge_operand(*slot->second, recipe, columnwise);
         if (one.safety == Safety::kUnknown && one.reason.empty()) one.reason = "not measured";
         if (one.safety > worst.safety) {

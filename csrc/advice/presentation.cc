@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <tuple>
 
@@ -18,14 +17,21 @@
 namespace dlinspect::advice {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr size_t kMostPrintedLayers = 24;
 
 std::string yaml_quoted(const std::string& text) {
   YAML::Emitter emitter;
   emitter << YAML::DoubleQuoted << text;
   return emitter.c_str();
+}
+
+// Of the GEMMs that have this safety.
+Words gemm_names(const LayerJudgement& layer, Safety safety) {
+  Words names;
+  for (size_t gemm = 0; gemm < layer.size(); ++gemm) {
+    if (layer[gemm].safety == safety) names.emplace_back(config::kGemmNames[gemm]);
+  }
+  return names;
 }
 
 std::string reasons_of(const LayerJudgement& layer) {
@@ -91,14 +97,6 @@ Json layer_json(const Advice& advice, size_t layer) {
 }
 
 }  // namespace
-
-Words gemm_names(const LayerJudgement& layer, Safety safety) {
-  Words names;
-  for (size_t gemm = 0; gemm < layer.size(); ++gemm) {
-    if (layer[gemm].safety == safety) names.emplace_back(config::kGemmNames[gemm]);
-  }
-  return names;
-}
 
 std::string as_config(const Advice& advice, const RecipeAdvice& recipe) {
   std::map<Words, std::string> lines_by_gemms;

@@ -1,10 +1,10 @@
 // Precision advice as text, as JSON and as a config.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "csrc/advice/advice.h"
+#include "csrc/text/json.h"
 
 namespace dlinspect::advice {
 
@@ -15,10 +15,7 @@ std::string as_config(const Advice& advice, const RecipeAdvice& recipe);
 std::string describe_limits();
 std::string describe_choice(const Advice& advice);
 
-// Of the GEMMs that have this safety.
-Words gemm_names(const LayerJudgement& layer, Safety safety);
-
 std::string as_text(const Advice& advice);
-nlohmann::ordered_json as_json(const Advice& advice);
+Json as_json(const Advice& advice);
 
 }  // namespace dlinspect::advice

@@ -17,12 +17,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Offer, error, settings, slots, misses, amax_s
 
 namespace {
 
-using Json = nlohmann::json;
-
 // CBOR, since paths and messages need not be valid UTF-8.
-std::string to_bytes(const Json& json) {
+std::string to_bytes(const nlohmann::json& json) {
   std::string bytes;
-  Json::to_cbor(json, bytes);
+  nlohmann::json::to_cbor(json, bytes);
   return bytes;
 }
 
@@ -69,13 +67,8 @@ void unite_slots(const std::vector<std::pair<int64_t, Offer>>& offers, Decision&
 Words settings_of(const config::Config& config) {
   Words lines = {fmt::format("dlinspect {}", kVersion)};
   for (const Rule& rule : rules_of(config)) {
-    Words stats;
-    if (rule.of_cast != nullptr) {
-      stats.push_back(rule.of_cast->name);
-    } else {
-      for (const Stat& stat : rule.stats->stats) stats.push_back(stat.name());
-      if (rule.stats->update_ratio) stats.emplace_back(kUpdateRatioName);
-    }
+    const Words stats =
+        rule.of_cast != nullptr ? Words{rule.of_cast->name} : rule.stats->stat_names();
     lines.push_back(fmt::format(
         "{} of {}: {}, {}", rule.tensor, rule.section->layers.describe(SIZE_MAX),
         fmt::join(stats, " "),
@@ -129,7 +122,9 @@ Decision decide(const std::vector<std::pair<int64_t, Offer>>& offers) {
 
 std::string serialize(const Offer& offer) { return to_bytes(offer); }
 
-Offer parse_offer(const std::string& bytes) { return Json::from_cbor(bytes).get<Offer>(); }
+Offer parse_offer(const std::string& bytes) {
+  return nlohmann::json::from_cbor(bytes).get<Offer>();
+}
 
 std::string serialize(const Decision& decision) {
   return to_bytes({{"error", decision.error},
@@ -141,7 +136,7 @@ std::string serialize(const Decision& decision) {
 }
 
 Decision parse_decision(const std::string& bytes) {
-  const Json json = Json::from_cbor(bytes);
+  const nlohmann::json json = nlohmann::json::from_cbor(bytes);
   Decision decision;
   json.at("error").get_to(decision.error);
   json.at("slots").get_to(decision.slots);

@@ -99,9 +99,8 @@ void CastSelecting::finish() {
   if (!unreachable_.empty()) {
     warnings.push_back(
         fmt::format("the GEMMs of {} stay as they are: only the stock forward of nn.Linear and of "
-                    "Hugging Face's "
-                    "Conv1D can be reached, and by one inspector. To accept that, select them with "
-                    "DisableFP8Layer",
+                    "Hugging Face's Conv1D can be reached, and by one inspector. To accept that, "
+                    "select them with DisableFP8Layer",
                     list_some(unreachable_, 3)));
   } else if (selection_.recipe.scaling != Scaling::kNone && !casts_anything_) {
     selection_.misses["\nrecipe"] =

@@ -12,7 +12,7 @@
 #include "csrc/checkpoint/formats.h"
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::checkpoint {
 namespace {
@@ -135,15 +135,15 @@ Contents read_shards(const fs::path& folder, const ShardIndex& index) {
 // All the names that model-00002-of-00005.safetensors implies; none for any other name.
 ShardIndex shards_named_like(const std::string& name) {
   constexpr std::string_view kOf = "-of-";
-  constexpr size_t kDigits = 5;
+  constexpr size_t kWidth = 5;
   const size_t at = name.rfind(kOf);
-  if (at == std::string::npos || at < kDigits || at + kOf.size() + kDigits > name.size()) return {};
+  if (at == std::string::npos || at < kWidth || at + kOf.size() + kWidth > name.size()) return {};
   const char* digits = name.data() + at + kOf.size();
   uint16_t count = 0;
-  if (std::from_chars(digits, digits + kDigits, count).ptr != digits + kDigits) return {};
+  if (std::from_chars(digits, digits + kWidth, count).ptr != digits + kWidth) return {};
   ShardIndex index;
   for (int i = 1; i <= count; ++i) {
-    index.tensors_by_shard[fmt::format("{}{:05}{}", name.substr(0, at - kDigits), i,
+    index.tensors_by_shard[fmt::format("{}{:05}{}", name.substr(0, at - kWidth), i,
                                        name.substr(at))];
   }
   return index.tensors_by_shard.contains(name) ? index : ShardIndex();

@@ -6,7 +6,7 @@
 #include "csrc/checkpoint/torch_objects.h"
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::checkpoint {
 namespace {

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
+
+#include "kernels/common/formats.h"
 
 namespace dlinspect::checkpoint {
 namespace {
@@ -57,15 +58,6 @@ std::string bytes_of_scalar(const Value& value) {
   return bytes;
 }
 
-float from_half(uint64_t bits) {
-  const auto exponent = static_cast<int>(bits >> 10 & 31);
-  const auto fraction = static_cast<float>(bits & 1023);
-  float size =
-      exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 != 0 ? -size : size;
-}
-
 }  // namespace
 
 std::string real_text(double number) { return with_point(fmt::format("{}", number)); }
@@ -97,8 +89,8 @@ std::optional<std::string> numpy_scalar_text(const Value& call) {
   if (code == "b1") return bits != 0 ? "True" : "False";
   if (code == "f8") return real_text(std::bit_cast<double>(bits));
   if (code != "f4" && code != "f2") return std::nullopt;
-  const float number =
-      code == "f2" ? from_half(bits) : std::bit_cast<float>(static_cast<uint32_t>(bits));
+  const float number = code == "f2" ? Float16::decode(static_cast<uint16_t>(bits))
+                                    : std::bit_cast<float>(static_cast<uint32_t>(bits));
   return with_point(fmt::format("{}", number));
 }
 

@@ -17,10 +17,6 @@ using Node = Tree::Node;
 // Further dots stay inside the last word, which bounds the recursion below.
 constexpr size_t kDeepestName = 32;
 
-bool is_number(std::string_view word) {
-  return !word.empty() && word.find_first_not_of("0123456789") == std::string_view::npos;
-}
-
 Node& place(Node& root, std::string_view name, const Tensor* tensor) {
   Node* node = &root;
   for (size_t depth = 1; !name.empty(); ++depth) {
@@ -98,7 +94,7 @@ class Printer {
       auto last = first;
       int64_t count = 1;
       for (auto next = std::next(first);
-           fold_ && next != end && is_number(next->first) && is_number(first->first) &&
+           fold_ && next != end && is_digits(next->first) && is_digits(first->first) &&
            are_alike(first->second, next->second);
            last = next++) {
         ++count;
@@ -139,7 +135,7 @@ void Total::add(const Tensor& tensor) {
 
 bool Tree::ByNumber::operator()(std::string_view a, std::string_view b) const {
   const auto key = [](std::string_view word) {
-    return std::pair(is_number(word) ? word.size() : SIZE_MAX, word);
+    return std::pair(is_digits(word) ? word.size() : SIZE_MAX, word);
   };
   return key(a) < key(b);
 }

@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "csrc/cli/command.h"
 #include "csrc/cli/output.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/config/config.h"
 
 namespace dlinspect::cli {
@@ -16,13 +16,6 @@ struct CheckOptions {
   Words plugins;
   bool json = false;
 };
-
-Words stat_names(const config::StatsRule& rule) {
-  Words names;
-  for (const Stat& stat : rule.stats) names.push_back(stat.name());
-  if (rule.update_ratio) names.emplace_back(kUpdateRatioName);
-  return names;
-}
 
 Words feature_names(const config::Section& section) {
   Words names;
@@ -38,7 +31,7 @@ Json to_json(const config::Config& config) {
     Json logs = Json::array();
     for (const config::StatsRule& rule : section.stats) {
       logs.push_back({{"tensor", rule.tensor},
-                      {"stats", stat_names(rule)},
+                      {"stats", rule.stat_names()},
                       {"schedule", rule.describe_schedule()}});
     }
     sections.push_back({{"name", section.name},
@@ -51,19 +44,18 @@ Json to_json(const config::Config& config) {
 
 void print_text(const std::string& file, const config::Config& config) {
   for (const config::Section& section : config.sections) {
-    fmt::print("{}: {}\n", section.name, section.layers.describe());
+    fmt::print("{}: {}\n", printable(section.name), section.layers.describe());
     for (const config::StatsRule& rule : section.stats) {
-      fmt::print("  {:<10}  {}; {}\n", rule.tensor, fmt::join(stat_names(rule), ", "),
+      fmt::print("  {:<10}  {}; {}\n", printable(rule.tensor), fmt::join(rule.stat_names(), ", "),
                  rule.describe_schedule());
     }
     for (const std::string& feature : feature_names(section)) fmt::print("  {}\n", feature);
   }
-  for (const std::string& warning : config.warnings) fmt::print("warning: {}\n", warning);
-  const size_t warnings = config.warnings.size();
-  fmt::print(
-      "{} is valid{}{}\n", file,
-      config.sections.empty() ? ", and does nothing: it has no enabled section" : "",
-      warnings == 0 ? "" : fmt::format(", with {} warning{}", warnings, warnings > 1 ? "s" : ""));
+  print_warnings(config.warnings);
+  const int64_t warnings = std::ssize(config.warnings);
+  fmt::print("{} is valid{}{}\n", file,
+             config.sections.empty() ? ", and does nothing: it has no enabled section" : "",
+             warnings == 0 ? "" : ", with " + count_of(warnings, "warning"));
 }
 
 void run(const CheckOptions& options) {
@@ -84,15 +76,16 @@ void run(const CheckOptions& options) {
 
 Command describe_check() {
   const auto options = std::make_shared<CheckOptions>();
-  return {.name = "check",
-          .summary = "Validate a config and show what it will log",
-          .example = "dlinspect check configs/projections.yaml",
-          .options = {{"CONFIG", "A YAML inspection config", &options->config, true},
-                      {"--plugin",
-                       "Accept this plug-in feature, whatever its settings; may be repeated",
-                       &options->plugins, false, "NAMESPACE.FEATURE"},
-                      {"--json", "Print JSON", &options->json}},
-          .run = [options] { run(*options); }};
+  return {
+      .name = "check",
+      .summary = "Validate a config and show what it will log",
+      .example = "dlinspect check configs/projections.yaml",
+      .options = {path_option("CONFIG", "FILE", "A YAML inspection config", options->config, true),
+                  {"--plugin",
+                   "Accept this plug-in feature, whatever its settings; may be repeated",
+                   &options->plugins, false, "NAMESPACE.FEATURE"},
+                  json_option(options->json)},
+      .run = [options] { run(*options); }};
 }
 
 const Registration kCheck(describe_check);

@@ -45,8 +45,6 @@ void append(Json& object, std::string_view key, const Total& total) {
                                                       {"bytes", total.bytes}});
 }
 
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
-
 Json to_json(const Contents& contents, size_t depth) {
   Json tensors = Json::array();
   for (const Tensor& tensor : contents.tensors) {
@@ -139,16 +137,18 @@ void run(const SummaryOptions& options) {
 
 Command describe_ckpt_summarize() {
   const auto options = std::make_shared<SummaryOptions>();
-  return {.name = "ckpt-summarize",
-          .summary = "List a checkpoint's tensors from its headers, without running its pickle",
-          .example = "dlinspect ckpt-summarize checkpoints/step-1000 --depth 2",
-          .options = {{"PATH", "A torch.save or safetensors file, an index of shards, or a folder",
-                       &options->path, true, "PATH"},
-                      parsed("--depth", "COUNT", "Give totals for names of up to this many words",
-                             options->depth, parse_size),
-                      {"--all", "List every layer, also those that are alike", &options->all},
-                      {"--json", "Print JSON", &options->json}},
-          .run = [options] { run(*options); }};
+  return {
+      .name = "ckpt-summarize",
+      .summary = "List a checkpoint's tensors from its headers, without running its pickle",
+      .example = "dlinspect ckpt-summarize checkpoints/step-1000 --depth 2",
+      .options = {path_option("PATH", "PATH",
+                              "A torch.save or safetensors file, an index of shards, or a folder",
+                              options->path, true),
+                  parsed("--depth", "COUNT", "Give totals for names of up to this many words",
+                         options->depth, parse_size),
+                  {"--all", "List every layer, also those that are alike", &options->all},
+                  json_option(options->json)},
+      .run = [options] { run(*options); }};
 }
 
 const Registration kCkptSummarize(describe_ckpt_summarize);

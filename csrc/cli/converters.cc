@@ -15,7 +15,7 @@ namespace {
 
 using throughput::kSecondsPerDay;
 
-struct Options {
+struct RateOptions {
   double samples_per_s = 0;
   int64_t seq_len = 0;
   double goodput = 1;
@@ -38,9 +38,7 @@ double at_most_1e18(double value, const std::string& typed) {
   return value;
 }
 
-double parse_rate(const std::string& typed) {
-  return at_most_1e18(throughput::parse_grouped(typed), typed);
-}
+double parse_rate(const std::string& typed) { return at_most_1e18(parse_grouped(typed), typed); }
 
 double parse_model_size(const std::string& typed) {
   const double parameters = parse_amount(typed);
@@ -52,15 +50,13 @@ double parse_model_size(const std::string& typed) {
 }
 
 double parse_goodput(const std::string& typed) {
-  const bool is_percent = typed.ends_with('%');
-  const double share =
-      is_percent ? parse_number(typed.substr(0, typed.size() - 1)) / 100 : parse_number(typed);
+  const double share = parse_share(typed);
   if (share < 0 || share > 1)
     throw InputError("must be from 0 to 1, or 0% to 100%, found " + typed);
   return share;
 }
 
-double find_peak(const Options& options) {
+double find_peak(const RateOptions& options) {
   if (options.peak_flops) return *options.peak_flops;
   if (options.accelerator.empty()) {
     throw InputError("give the peak with --tflops-per-accelerator, or name an --accelerator");
@@ -75,7 +71,7 @@ struct Work {
   std::string_view convention;
 };
 
-Work count_work(const Options& options, Words& warnings) {
+Work count_work(const RateOptions& options, Words& warnings) {
   if (options.parameters.has_value() != options.model.empty()) {
     throw InputError("give either --model-size, such as 70B, or --model, such as llama3-70b");
   }
@@ -96,7 +92,7 @@ Work count_work(const Options& options, Words& warnings) {
   return {6 * *options.parameters, "6 x parameters, without attention"};
 }
 
-void run_mfu(const Options& options) {
+void run_sps2mfu(const RateOptions& options) {
   Words warnings;
   const auto [flops_per_token, convention] = count_work(options, warnings);
   const double peak = find_peak(options);
@@ -132,7 +128,7 @@ void run_mfu(const Options& options) {
   print_warnings(warnings);
 }
 
-void run_tokens_per_day(const Options& options) {
+void run_sps2tpd(const RateOptions& options) {
   const double per_day = options.tokens_per_s() * kSecondsPerDay * options.goodput;
   if (options.json) {
     return print_json({{"tokens_per_day", per_day},
@@ -142,19 +138,19 @@ void run_tokens_per_day(const Options& options) {
   fmt::print("{} tokens per day\n", format_amount(per_day));
 }
 
-Option rate_option(std::string_view letter, Options& options) {
+Option rate_option(std::string_view letter, RateOptions& options) {
   return parsed(fmt::format("{},--samples-per-sec", letter), "RATE",
                 "Sequences per second, over all accelerators", options.samples_per_s, parse_rate,
                 true);
 }
 
-Option length_option(std::string_view letter, Options& options) {
+Option length_option(std::string_view letter, RateOptions& options) {
   return parsed(fmt::format("{},--seqlen", letter), "COUNT", "Tokens in a sequence",
                 options.seq_len, parse_size, true);
 }
 
 Command describe_sps2mfu() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<RateOptions>();
   return {
       .name = "sps2mfu",
       .summary = "MFU from samples per second",
@@ -176,25 +172,24 @@ Command describe_sps2mfu() {
                   parsed("--precision", "NAME", "Whose peak counts: bf16 (default), fp8 or fp4",
                          options->precision, model::parse_precision),
                   hardware_option(options->hardware),
-                  {"--json", "Print JSON", &options->json}},
-      .run = [options] { run_mfu(*options); }};
+                  json_option(options->json)},
+      .run = [options] { run_sps2mfu(*options); }};
 }
 
-Command describe_tokens_per_day() {
-  const auto options = std::make_shared<Options>();
+Command describe_sps2tpd() {
+  const auto options = std::make_shared<RateOptions>();
   return {.name = "sps2tpd",
           .summary = "Tokens per day from samples per second",
           .example = "dlinspect sps2tpd -t 100 -s 2048 -g 0.9",
-          .options = {rate_option("-t", *options),
-                      length_option("-s", *options),
+          .options = {rate_option("-t", *options), length_option("-s", *options),
                       parsed("-g,--goodput", "SHARE", "The share of the day spent training (1)",
                              options->goodput, parse_goodput),
-                      {"--json", "Print JSON", &options->json}},
-          .run = [options] { run_tokens_per_day(*options); }};
+                      json_option(options->json)},
+          .run = [options] { run_sps2tpd(*options); }};
 }
 
-const Registration kMfuRegistration(describe_sps2mfu);
-const Registration kTokensPerDayRegistration(describe_tokens_per_day);
+const Registration kSps2mfu(describe_sps2mfu);
+const Registration kSps2tpd(describe_sps2tpd);
 
 }  // namespace
 }  // namespace dlinspect::cli

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "csrc/cli/build_facts.h"
-#include "csrc/cli/command.h"
 #include "csrc/cli/output.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/text/table.h"
 #include "csrc/version.h"
 #include "kernels/cpu/observe.h"
@@ -19,12 +19,11 @@ bool was_built(std::string_view version) { return !version.empty(); }
 Json to_json(const BuildFacts& build) {
   Json libraries = Json::object();
   for (const auto& [name, version] : build.libraries) libraries[name] = version;
-  const auto version_or_null = [](const char* text) { return was_built(text) ? text : Json(); };
   return {{"version", kVersion},
-          {"torch", version_or_null(build.torch)},
-          {"python", version_or_null(build.python)},
+          {"torch", text_or_null(build.torch)},
+          {"python", text_or_null(build.python)},
           {"simd_target", cpu::simd_target()},
-          {"cuda", version_or_null(build.cuda)},
+          {"cuda", text_or_null(build.cuda)},
           {"cuda_architectures",
            Words(build.cuda_architectures.begin(), build.cuda_architectures.end())},
           {"compiler", build.compiler},
@@ -52,7 +51,7 @@ Command describe_info() {
   return {.name = "info",
           .summary = "Show versions, the SIMD target in use and CUDA support",
           .example = "dlinspect info --json",
-          .options = {{"--json", "Print JSON", json.get()}},
+          .options = {json_option(*json)},
           .run = [json] { *json ? print_json(to_json(kBuildFacts)) : print_text(kBuildFacts); }};
 }
 

@@ -23,11 +23,9 @@ struct MfuOptions {
   bool json = false;
 };
 
-Json scaled(std::optional<double> value, double factor = 1) {
+Json scaled(std::optional<double> value, double factor) {
   return value ? Json(*value * factor) : Json();
 }
-
-Json count_or_null(std::optional<int64_t> count) { return count ? Json(*count) : Json(); }
 
 Json to_json(const Log& log, const Utilisation& use) {
   const Timing& timing = log.timing;
@@ -37,21 +35,21 @@ Json to_json(const Log& log, const Utilisation& use) {
   }
   return {{"step_time_s", timing.step_s},
           {"tflops_per_accelerator", scaled(use.flops_per_s, 1e-12)},
-          {"mfu", scaled(use.mfu)},
-          {"hfu", scaled(use.hfu)},
-          {"flop_convention", use.convention.empty() ? Json() : Json(use.convention)},
-          {"flops_per_sample", scaled(use.flops_per_sample)},
+          {"mfu", or_null(use.mfu)},
+          {"hfu", or_null(use.hfu)},
+          {"flop_convention", text_or_null(use.convention)},
+          {"flops_per_sample", or_null(use.flops_per_sample)},
           {"peak_tflops", scaled(use.peak_flops, 1e-12)},
           {"precision", name_of(use.precision)},
-          {"batch_size", count_or_null(use.batch)},
-          {"seq_len", count_or_null(use.seq_len)},
-          {"num_accelerators", count_or_null(use.accelerators)},
-          {"tokens_per_s", scaled(use.tokens_per_s)},
+          {"batch_size", or_null(use.batch)},
+          {"seq_len", or_null(use.seq_len)},
+          {"num_accelerators", or_null(use.accelerators)},
+          {"tokens_per_s", or_null(use.tokens_per_s)},
           {"tokens_per_day", scaled(use.tokens_per_s, kSecondsPerDay)},
           {"format", name_of(log.format)},
           {"start_step", timing.first_step},
           {"end_step", timing.last_step},
-          {"timestamp_step_time_s", scaled(timing.clock_step_s)},
+          {"timestamp_step_time_s", or_null(timing.clock_step_s)},
           {"steps", timing.steps},
           {"median_step_time_s", timing.median_s},
           {"p95_step_time_s", timing.p95_s},
@@ -137,8 +135,6 @@ void run(const MfuOptions& options) {
   }
 }
 
-int64_t parse_step(const std::string& typed) { return parse_count(typed, 0); }
-
 Command describe_mfu() {
   const auto options = std::make_shared<MfuOptions>();
   throughput::Given& given = options->given;
@@ -146,8 +142,9 @@ Command describe_mfu() {
       .name = "mfu",
       .summary = "Step time, MFU, stalls and goodput from a training log",
       .example = "dlinspect mfu --file train.log --model llama3-70b --accelerator_type h100",
-      .options = {{"--file", "A DLLogger, Megatron-LM, NeMo or MaxText log, a dlinspect run, or -",
-                   &options->file, true, "LOG"},
+      .options = {path_option("--file", "LOG",
+                              "A DLLogger, Megatron-LM, NeMo or MaxText log, a dlinspect run, or -",
+                              options->file, true),
                   {"--model", "A model's name, or its Hugging Face config.json", &given.model},
                   {"--model-type,--model_type", "A name among gpu-recipes' FLOP constants",
                    &given.model_type},
@@ -170,11 +167,11 @@ Command describe_mfu() {
                   parsed("--vocab-size,--vocab_size", "COUNT", "If the log's model lacks it",
                          given.vocabulary, parse_size),
                   parsed("--start-step,--start_step", "STEP", "The window's first step (10)",
-                         options->window.first, parse_step),
+                         options->window.first, parse_index),
                   parsed("--end-step,--end_step", "STEP", "The window's last step (30)",
-                         options->window.last, parse_step),
+                         options->window.last, parse_index),
                   hardware_option(given.hardware_file),
-                  {"--json", "Print JSON", &options->json}},
+                  json_option(options->json)},
       .run = [options] { run(*options); }};
 }
 

@@ -3,15 +3,25 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
+#include "csrc/text/json.h"
+#include "csrc/text/table.h"
 
 namespace dlinspect::cli {
 
-using Json = nlohmann::ordered_json;
+inline void print_json(const Json& json) { fmt::print("{}\n", format_json(json, 2)); }
 
-// Names from users' files need not be valid UTF-8.
-inline void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
+inline std::string warning_line(const std::string& warning) {
+  return fmt::format("{} {}\n", styled("warning:", Style::kYellow), printable(warning));
+}
+
+inline void print_warnings(const Words& warnings) {
+  for (const std::string& warning : warnings) fmt::print("{}", warning_line(warning));
+}
+
+// For a command whose stdout may be another program's input.
+inline void warn_on_stderr(const Words& warnings) {
+  for (const std::string& warning : warnings)
+    fmt::print(stderr, "warning: {}\n", printable(warning));
 }
 
 }  // namespace dlinspect::cli

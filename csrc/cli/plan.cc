@@ -2,13 +2,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <memory>
 
+#include "csrc/cli/output.h"
 #include "csrc/cli/plan_output.h"
 #include "csrc/cli/typed_options.h"
+#include "csrc/config/fields.h"
 #include "csrc/config/yaml.h"
-#include "csrc/model/fields.h"
 #include "csrc/planner/plan_file.h"
 #include "csrc/throughput/log.h"
 
@@ -33,10 +35,8 @@ struct PlanOptions {
 };
 
 Blame parse_blame(const std::string& typed) {
-  if (typed == "all") return Blame::kAll;
-  if (typed == "compute") return Blame::kCompute;
-  if (typed == "communication") return Blame::kCommunication;
-  throw InputError("expected all, compute or communication, found " + quote(typed));
+  constexpr std::array<std::string_view, 3> kBlames = {"all", "compute", "communication"};
+  return static_cast<Blame>(parse_choice(typed, kBlames));
 }
 
 void check_combination(const PlanOptions& options) {
@@ -59,7 +59,7 @@ planner::Constants read_constants(const std::string& file) {
   if (file.empty()) return constants;
   const config::Node root = config::read_yaml(file);
   root.require_map_of(Words{"constants", "expected_error"});
-  constants.update(model::required_field(root, "constants"));
+  constants.update(required_field(root, "constants"));
   return constants;
 }
 
@@ -178,7 +178,7 @@ void predict_runs(const std::vector<planner::Run>& runs, bool json) {
   for (const planner::Run& each : runs) {
     if (!has_plan && &each == &runs.back()) throw InputError(each.error);
     if (!each.error.empty()) fmt::print(stderr, "{}\n", each.error);
-    for (const std::string& warning : each.warnings) fmt::print(stderr, "warning: {}\n", warning);
+    warn_on_stderr(each.warnings);
     estimates.push_back(each.error.empty() ? planner::estimate(each.plan) : planner::Estimate{});
   }
   (json ? print_runs_json : print_runs_text)(runs, estimates);
@@ -219,27 +219,26 @@ Command describe_plan() {
       .name = "plan",
       .summary = "Predict a training step's time and memory, or search for the best layout",
       .example = "dlinspect plan configs/plans/llama3_70b.yaml --search --gpus 2048",
-      .options = {{"CONFIG", "A YAML plan; dlcalc's 3dtrn files are read as they are",
-                   &options->config, false, "FILE"},
-                  {"--layer", "Also show one layer's kernels and saved tensors", &options->layer},
-                  {"--search", "Rank the layouts that fit", &options->search},
-                  parsed("--gpus", "COUNT", "Search over this many GPUs, not the plan's",
-                         options->gpus, parse_size),
-                  parsed("--top", "COUNT", "How many layouts to list (10)", options->top,
-                         parse_size),
-                  {"--calibrate", "The plan's measured step time, or its log", &options->calibrate,
-                   false, "SECONDS|LOG"},
-                  parsed("--blame", "WHAT",
-                         "What to calibrate: all (default), compute or communication",
-                         options->blame, parse_blame),
-                  {"--runs", "Predict each row of a table like data/published_runs.csv",
-                   &options->runs, false, "CSV"},
-                  parsed("--attention", "HOW", "How MFU counts attention: full (default) or causal",
-                         options->attention, model::parse_attention_count),
-                  hardware_option(options->hardware),
-                  {"--constants", "A YAML file that replaces fitted constants", &options->constants,
-                   false, "FILE"},
-                  {"--json", "Print JSON", &options->json}},
+      .options =
+          {path_option("CONFIG", "FILE", "A YAML plan; dlcalc's 3dtrn files are read as they are",
+                       options->config),
+           {"--layer", "Also show one layer's kernels and saved tensors", &options->layer},
+           {"--search", "Rank the layouts that fit", &options->search},
+           parsed("--gpus", "COUNT", "Search over this many GPUs, not the plan's", options->gpus,
+                  parse_size),
+           parsed("--top", "COUNT", "How many layouts to list (10)", options->top, parse_size),
+           path_option("--calibrate", "SECONDS|LOG", "The plan's measured step time, or its log",
+                       options->calibrate),
+           parsed("--blame", "WHAT", "What to calibrate: all (default), compute or communication",
+                  options->blame, parse_blame),
+           path_option("--runs", "CSV", "Predict each row of a table like data/published_runs.csv",
+                       options->runs),
+           parsed("--attention", "HOW", "How MFU counts attention: full (default) or causal",
+                  options->attention, model::parse_attention_count),
+           hardware_option(options->hardware),
+           path_option("--constants", "FILE", "A YAML file that replaces fitted constants",
+                       options->constants),
+           json_option(options->json)},
       .run = [options] { run(*options); }};
 }
 

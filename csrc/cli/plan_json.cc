@@ -4,8 +4,6 @@
 namespace dlinspect::cli {
 namespace {
 
-constexpr double kGib = 0x1p30;
-
 // With the keys of a plan's file.
 Json layout_json(const planner::Layout& layout) {
   return {{"tp", layout.tp},
@@ -17,8 +15,7 @@ Json layout_json(const planner::Layout& layout) {
           {"sp", layout.sequence_parallel},
           {"zero_level", layout.zero_stage},
           {"microbatch_sz", layout.micro_batch},
-          {"activation_checkpointing_type",
-           planner::recompute_names()[static_cast<size_t>(layout.recompute)]}};
+          {"activation_checkpointing_type", name_of(layout.recompute)}};
 }
 
 Json stages_json(const planner::Estimate& estimate) {
@@ -78,7 +75,7 @@ void print_plan_json(const PlanResult& result) {
       {"flop_convention", describe(result.attention_count)},
       {"parameters", std::llround(std::min(plan.model.parameters(), 0x1p62))},
       {"active_parameters", std::llround(std::min(plan.model.active_parameters(), 0x1p62))},
-      {"tokens_per_day", 86400 * result.tokens_per_s()},
+      {"tokens_per_day", result.tokens_per_day()},
       {"gpus", plan.layout.gpus()},
       {"capacity_gib", plan.node.accelerator.memory_bytes / kGib},
       {"expected_error",
@@ -103,7 +100,7 @@ void print_runs_json(std::span<const planner::Run> runs,
                     {"step_time_s", figure(estimates[i].step_s)},
                     {"memory_gib", figure(estimates[i].memory_bytes / kGib)},
                     {"fits", figure(estimates[i].fits)},
-                    {"error", runs[i].error.empty() ? Json() : Json(runs[i].error)}});
+                    {"error", text_or_null(runs[i].error)}});
   }
   print_json({{"runs", list}});
 }

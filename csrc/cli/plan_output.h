@@ -8,8 +8,11 @@
 #include "csrc/planner/estimate.h"
 #include "csrc/planner/runs.h"
 #include "csrc/planner/search.h"
+#include "csrc/throughput/utilisation.h"
 
 namespace dlinspect::cli {
+
+inline constexpr double kGib = 0x1p30;
 
 struct PlanResult {
   planner::Plan plan;  // after a search, with the best layout
@@ -25,6 +28,9 @@ struct PlanResult {
   }
   [[nodiscard]] double tokens_per_s() const {
     return static_cast<double>(plan.global_batch) * plan.seq_len / estimate.step_s;
+  }
+  [[nodiscard]] double tokens_per_day() const {
+    return throughput::kSecondsPerDay * tokens_per_s();
   }
   [[nodiscard]] const planner::ExpectedError& expected_error() const {
     return plan.model.experts.count > 0 ? plan.constants.expert_error : plan.constants.dense_error;

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "csrc/cli/output.h"
 #include "csrc/cli/plan_output.h"
-#include "csrc/cli/typed_options.h"
+#include "csrc/text/numbers.h"
 
 namespace dlinspect::cli {
 namespace {
@@ -12,11 +13,7 @@ namespace {
 using planner::Layout;
 using planner::StageMemory;
 
-std::string gib(double bytes) { return fmt::format("{:.1f}", bytes / 0x1p30); }
-
-const std::string& recompute_name(const Layout& layout) {
-  return planner::recompute_names()[static_cast<size_t>(layout.recompute)];
-}
+std::string gib(double bytes) { return fmt::format("{:.1f}", bytes / kGib); }
 
 void print_section(std::string_view title, const Table& table) {
   fmt::print("\n{}\n{}", styled(title, Style::kBold), table.render(2));
@@ -45,9 +42,10 @@ void print_setting(const planner::Plan& plan) {
   table.add_row({"Batch", fmt::format("{} x {} tokens; each replica takes {} x {}",
                                       format_count(plan.global_batch), format_count(plan.seq_len),
                                       format_count(plan.micro_batches()), layout.micro_batch)});
-  table.add_row({"Kernels", fmt::format("{}, {} attention, recomputation {}, TP overlap {}",
-                                        name_of(plan.precision), name_of(plan.attention),
-                                        recompute_name(layout), plan.tp_overlap ? "on" : "off")});
+  table.add_row(
+      {"Kernels", fmt::format("{}, {} attention, recomputation {}, TP overlap {}",
+                              name_of(plan.precision), name_of(plan.attention),
+                              name_of(layout.recompute), plan.tp_overlap ? "on" : "off")});
   fmt::print("{}", table.render());
 }
 
@@ -123,7 +121,7 @@ void print_ranking(const PlanResult& result, const planner::Ranking& ranking) {
                                  layout.micro_batch, layout.zero_stage}) {
       row.push_back(std::to_string(degree));
     }
-    row.insert(row.end(), {recompute_name(layout), format_seconds(step_s),
+    row.insert(row.end(), {name_of(layout.recompute), format_seconds(step_s),
                            format_percent(result.mfu(step_s)), gib(memory_bytes)});
     table.add_row(row);
   }
@@ -152,10 +150,10 @@ void print_verdict(const PlanResult& result) {
   table.add_row({"MFU", fmt::format("{} of the {} peak, counting {}",
                                     format_percent(result.mfu(estimate.step_s)),
                                     name_of(plan.precision), describe(result.attention_count))});
-  table.add_row({"Tokens", fmt::format("{} per day, {} per second and GPU",
-                                       format_amount(86400 * result.tokens_per_s()),
-                                       format_count(std::llround(result.tokens_per_s() /
-                                                                 plan.layout.gpus())))});
+  table.add_row(
+      {"Tokens",
+       fmt::format("{} per day, {} per second and GPU", format_amount(result.tokens_per_day()),
+                   format_count(std::llround(result.tokens_per_s() / plan.layout.gpus())))});
   table.add_row(
       {"Memory", fmt::format("{} GiB and {} for the runtime, of {}: {}", gib(estimate.memory_bytes),
                              gib(planner::kRuntimeBytes), gib(plan.node.accelerator.memory_bytes),
@@ -204,7 +202,7 @@ void print_runs_text(std::span<const planner::Run> runs,
       row.push_back(measured ? fmt::format("{:+.1f}%", 100 * errors.back()) : "");
     };
     compare(estimates[i].step_s, runs[i].measured_s, time_errors);
-    compare(estimates[i].memory_bytes / 0x1p30, runs[i].measured_gib, memory_errors);
+    compare(estimates[i].memory_bytes / kGib, runs[i].measured_gib, memory_errors);
     table.add_row(row);
   }
   fmt::print("{}{}{}", table.render(), median_error("step-time", time_errors),

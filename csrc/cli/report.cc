@@ -5,10 +5,10 @@
 
 #include <memory>
 
-#include "csrc/cli/command.h"
 #include "csrc/cli/progress_bar.h"
 #include "csrc/cli/report_output.h"
 #include "csrc/cli/report_views.h"
+#include "csrc/cli/typed_options.h"
 
 namespace dlinspect::cli {
 namespace {
@@ -40,12 +40,11 @@ Command describe_report() {
   return {.name = "report",
           .summary = "Say where and why a training run went wrong",
           .example = "dlinspect report dlinspect_runs --html report.html",
-          .options = {{"RUN", "A run folder, one of its files, or a log_dir for its newest run",
-                       &options->run, true},
-                      options->views.html_option(),
-                      options->views.config_option(),
-                      options->views.recipe_option(),
-                      {"--json", "Print JSON", &options->json}},
+          .options = {path_option("RUN", "RUN",
+                                  "A run folder, one of its files, or a log_dir for its newest run",
+                                  options->run, true),
+                      options->views.html_option(), options->views.config_option(),
+                      options->views.recipe_option(), json_option(options->json)},
           .run = [options] { run_report(*options); }};
 }
 

@@ -44,11 +44,6 @@ std::string finding_text(size_t number, const diagnose::Finding& finding) {
   return text;
 }
 
-template <class Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
 }  // namespace
 
 std::string report_text(const diagnose::Report& report) {
@@ -64,8 +59,7 @@ std::string report_text(const diagnose::Report& report) {
   }
   if (!report.unchecked.empty()) text += "\nNot checked:\n";
   for (const std::string& line : report.unchecked) text += "   - " + line + '\n';
-  for (const std::string& warning : report.warnings)
-    text += "\nwarning: " + printable(warning) + '\n';
+  for (const std::string& warning : report.warnings) text += '\n' + warning_line(warning);
   return text;
 }
 

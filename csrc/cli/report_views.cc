@@ -1,7 +1,6 @@
 #include "csrc/cli/report_views.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "csrc/advice/presentation.h"
 #include "csrc/cli/output_files.h"
@@ -13,15 +12,15 @@
 namespace dlinspect::cli {
 
 Option ReportViews::html_option() {
-  return {"--html", "Also write the report as one page that opens offline", &html_file_, false,
-          "FILE"};
+  return path_option("--html", "FILE", "Also write the report as one page that opens offline",
+                     html_file_);
 }
 
 Option ReportViews::config_option() {
-  return {"--precision-config",
-          "Write a config that keeps the risky GEMMs in high precision; the run needs "
-          "configs/precision_advice.yaml",
-          &config_file_, false, "FILE"};
+  return path_option("--precision-config", "FILE",
+                     "Write a config that keeps the risky GEMMs in high precision; the run needs "
+                     "configs/precision_advice.yaml",
+                     config_file_);
 }
 
 Option ReportViews::recipe_option() {
@@ -30,25 +29,12 @@ Option ReportViews::recipe_option() {
 }
 
 void ReportViews::check_files(const std::string& run) const {
-  namespace fs = std::filesystem;
-  for (const auto& [flag, file] :
-       {std::pair("--html", html_file_), std::pair("--precision-config", config_file_)}) {
-    if (file.empty()) continue;
+  const std::vector<NamedFile> outputs = {{"--html", html_file_},
+                                          {"--precision-config", config_file_}};
+  for (const auto& [flag, file] : outputs) {
     if (file == "-") throw InputError(fmt::format("{}: stdout has the report; name a file", flag));
-    std::error_code missing;
-    if (is_same_file(file, run) || fs::canonical(file, missing).extension() == ".jsonl") {
-      throw InputError(
-          fmt::format("{} would overwrite the record {}; name another file", flag, quote(file)));
-    }
-    // Known before a long record is read.
-    if (!fs::is_directory(fs::absolute(file).parent_path(), missing)) {
-      throw InputError(
-          fmt::format("{}: the folder of {} does not exist; create it", flag, quote(file)));
-    }
   }
-  if (is_same_file(html_file_, config_file_)) {
-    throw InputError("--precision-config would overwrite the file of --html; name another");
-  }
+  check_outputs(outputs, {{"RUN", run}});
 }
 
 void ReportViews::make(const diagnose::Report& report) {

@@ -17,7 +17,7 @@ class ReportViews {
   Option config_option();
   Option recipe_option();
 
-  // Throws InputError if a file would replace a record or the other file, or has no folder.
+  // Throws InputError for a file that must not or cannot be written.
   void check_files(const std::string& run) const;
 
   // Writes the files that were asked for.

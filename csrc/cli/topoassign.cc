@@ -1,8 +1,12 @@
 // dlinspect topoassign -t T -p P -d D
+#include <array>
 #include <memory>
 
+#include "csrc/cli/output.h"
+#include "csrc/cli/output_files.h"
 #include "csrc/cli/topology_options.h"
 #include "csrc/cli/topology_output.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
 #include "csrc/text/table.h"
@@ -99,8 +103,8 @@ Command describe_topoassign() {
   const auto options = std::make_shared<AssignOptions>();
   topology::Selection& selection = options->selection;
   const auto style = [options](const std::string& typed) {
-    options->hostfile_style =
-        static_cast<topology::HostfileStyle>(parse_choice(typed, {"plain", "slots", "ranks"}));
+    constexpr std::array<std::string_view, 3> kStyles = {"plain", "slots", "ranks"};
+    options->hostfile_style = static_cast<topology::HostfileStyle>(parse_choice(typed, kStyles));
   };
   const auto cores = [options](const std::string& typed) {
     constexpr int64_t kMostCores = 4096;
@@ -108,21 +112,21 @@ Command describe_topoassign() {
     if (options->cores_per_rank > kMostCores) throw InputError("no host has " + typed + " cores");
   };
   const std::vector<Option> own = {
-      {"--hosts", "The free hosts (all that are not known to be busy)", &selection.free_hosts_file,
-       false, "FILE"},
+      path_option("--hosts", "FILE", "The free hosts (all that are not known to be busy)",
+                  selection.free_hosts_file),
       {"-i,--instance-type", "Take only this instance type", &selection.kind.instance_type},
       {"-r,--region", "Take only this region", &selection.kind.region},
       {"-a,--az", "Take only this zone", &selection.kind.zone},
       {"-x,--exclude", "Leave out these hosts", &selection.excluded, false, "HOSTLIST"},
-      {"--exclude-file", "Leave out the hosts in this file", &selection.excluded_file, false,
-       "FILE"},
-      {"--stragglers", "Leave out the hosts that this run record blames",
-       &options->shared.run_record, false, "RUN"},
-      {"--hostfile", "Write the hosts in rank order; - is stdout", &options->hostfile, false,
-       "FILE"},
+      path_option("--exclude-file", "FILE", "Leave out the hosts in this file",
+                  selection.excluded_file),
+      path_option("--stragglers", "RUN", "Leave out the hosts that this run record blames",
+                  options->shared.run_record),
+      path_option("--hostfile", "FILE", "Write the hosts in rank order; - is stdout",
+                  options->hostfile),
       {"--hostfile-style", "plain: a line for each host; slots: with slots=N; ranks: for each rank",
        style, false, "STYLE"},
-      {"--rankfile", "Write an Open MPI rank file", &options->rankfile, false, "FILE"},
+      path_option("--rankfile", "FILE", "Write an Open MPI rank file", options->rankfile),
       {"--cores-per-rank", "The cores that the rank file binds each rank to (1)", cores, false,
        "N"}};
   return {.name = "topoassign",

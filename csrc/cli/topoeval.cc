@@ -1,8 +1,11 @@
 // dlinspect topoeval [PREFIX] -t T -p P -d D
 #include <memory>
 
+#include "csrc/cli/output.h"
+#include "csrc/cli/output_files.h"
 #include "csrc/cli/topology_options.h"
 #include "csrc/cli/topology_output.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/errors.h"
 
 namespace dlinspect::cli {
@@ -39,7 +42,7 @@ Command describe_topoeval() {
               "  dlinspect topoeval my-job -t 8 -p 2 -d 4",
           .options = options->with(
               {options->pod_prefix_option(),
-               {"--hosts", "The job's hosts in rank order", &options->hosts, false, "FILE"}},
+               path_option("--hosts", "FILE", "The job's hosts in rank order", options->hosts)},
               /*needs_degrees=*/true),
           .run = [options] { run(*options); }};
 }

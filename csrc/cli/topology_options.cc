@@ -2,27 +2,12 @@
 
 #include <algorithm>
 
-#include "csrc/cli/output_files.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
 #include "csrc/text/text_file.h"
 
 namespace dlinspect::cli {
-namespace {
-
-Words split_at_commas(const std::string& typed) {
-  Words parts(1);
-  for (const char c : typed) {
-    if (c == ',') {
-      parts.emplace_back();
-    } else if (c != ' ') {
-      parts.back() += c;
-    }
-  }
-  return parts;
-}
-
-}  // namespace
 
 Option TopologyOptions::pod_prefix_option() {
   return {"PREFIX", "What the names of the job's Kubernetes pods start with", &pod_prefix};
@@ -39,14 +24,14 @@ std::vector<Option> TopologyOptions::with(const std::vector<Option>& own, bool n
     degrees.order = topology::parse_order(typed);
   };
   const auto labels = [this](const std::string& typed) {
-    access.switch_labels = split_at_commas(typed);
+    access.switch_labels = parse_names(typed);
   };
   const auto timeout = [this](const std::string& typed) {
     access.timeout_s = parse_positive(typed);
   };
-  const Option first = {"--topology",
-                        "A topology.conf, or the JSON of kubectl or aws; without it they are run",
-                        &topology, false, "FILE"};
+  const Option first = path_option(
+      "--topology", "FILE",
+      "A topology.conf, or the JSON of kubectl or aws; without it they are run", topology);
   const std::vector<Option> rest = {
       {"-t,--tp-degree", "Tensor parallel degree", count(degrees.tensor), needs_degrees, "N"},
       {"-p,--pp-degree", "Pipeline parallel degree", count(degrees.pipeline), needs_degrees, "N"},
@@ -66,7 +51,7 @@ std::vector<Option> TopologyOptions::with(const std::vector<Option>& own, bool n
       {"--kubeconfig", "Passed to kubectl", &access.kubeconfig, false, "FILE"},
       {"--profile", "Passed to aws", &access.profile},
       {"--timeout", "For each call of kubectl or aws (300)", timeout, false, "SECONDS"},
-      {"--json", "Print JSON", &json}};
+      json_option(json)};
   std::vector<Option> all = {first};
   all.insert(all.end(), own.begin(), own.end());
   all.insert(all.end(), rest.begin(), rest.end());
@@ -79,14 +64,7 @@ void TopologyOptions::check_outputs(const std::vector<NamedFile>& outputs,
                                {"--hosts", hosts},
                                {"--stragglers", run_record},
                                {"--kubeconfig", access.kubeconfig}});
-  for (const NamedFile& output : outputs) {
-    for (const NamedFile& other : inputs) {
-      if (!is_same_file(output.path, other.path)) continue;
-      throw InputError(std::string(output.flag) + " would overwrite " + quote(other.path) +
-                       ", the file of " + std::string(other.flag) + "; name another");
-    }
-    inputs.push_back(output);
-  }
+  cli::check_outputs(outputs, std::move(inputs));
 }
 
 topology::Cluster TopologyOptions::load_cluster(Words& warnings) const {
@@ -144,14 +122,6 @@ std::vector<topology::Straggler> TopologyOptions::load_stragglers(const topology
                                                                   Words& warnings) const {
   if (run_record.empty()) return {};
   return topology::read_stragglers(run_record, cluster, warnings);
-}
-
-size_t parse_choice(const std::string& typed, const Words& choices) {
-  const auto found = std::find(choices.begin(), choices.end(), lowercase(typed));
-  if (found == choices.end()) {
-    throw InputError("unknown choice " + quote(typed) + "; " + suggest(typed, choices));
-  }
-  return found - choices.begin();
 }
 
 }  // namespace dlinspect::cli

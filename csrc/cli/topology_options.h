@@ -6,15 +6,11 @@
 #include <vector>
 
 #include "csrc/cli/command.h"
+#include "csrc/cli/output_files.h"
 #include "csrc/topology/live.h"
 #include "csrc/topology/placement.h"
 
 namespace dlinspect::cli {
-
-struct NamedFile {
-  std::string_view flag;
-  std::string path;
-};
 
 struct TopologyOptions {
   std::string pod_prefix;
@@ -40,16 +36,12 @@ struct TopologyOptions {
                                        const std::optional<topology::Layout>& layout,
                                        Words& warnings) const;
 
-  // Throws InputError if an output would replace an input, the shared ones included, or another
-  // output.
+  // As cli::check_outputs, with the shared inputs added.
   void check_outputs(const std::vector<NamedFile>& outputs,
                      std::vector<NamedFile> inputs = {}) const;
 
   std::vector<topology::Straggler> load_stragglers(const topology::Cluster& cluster,
                                                    Words& warnings) const;
 };
-
-// The place of `typed` in `choices`. Throws InputError.
-size_t parse_choice(const std::string& typed, const Words& choices);
 
 }  // namespace dlinspect::cli

@@ -3,7 +3,6 @@
 #include <cstdio>
 
 #include "csrc/cli/output.h"
-#include "csrc/errors.h"
 #include "csrc/text/table.h"
 #include "csrc/topology/hostlist.h"
 
@@ -12,8 +11,6 @@ namespace {
 
 using topology::Network;
 using topology::Placement;
-
-Json or_null(const std::optional<int64_t>& number) { return number ? Json(*number) : Json(); }
 
 Json placement_json(const Network& network, const Placement& placement) {
   const Words names = network.names_of(placement.job.hosts);
@@ -48,10 +45,6 @@ Json placement_json(const Network& network, const Placement& placement) {
 }
 
 }  // namespace
-
-void warn_on_stderr(const Words& warnings) {
-  for (const std::string& warning : warnings) fmt::print(stderr, "warning: {}\n", warning);
-}
 
 void print_rows(const topology::Rows& rows) {
   if (rows.cells.size() < 2) return;

@@ -1,16 +1,13 @@
-// What topoassign, topoeval and topoviz print and write.
+// What topoassign, topoeval and topoviz print.
 #pragma once
 
 #include <string>
 
-#include "csrc/cli/output_files.h"
 #include "csrc/topology/assign.h"
 #include "csrc/topology/picture.h"
 #include "csrc/topology/selection.h"
 
 namespace dlinspect::cli {
-
-void warn_on_stderr(const Words& warnings);
 
 // After a blank line. A table that is only a header is left out.
 void print_rows(const topology::Rows& rows);

@@ -1,9 +1,13 @@
 // dlinspect topoviz [PREFIX]
+#include <array>
 #include <memory>
 #include <utility>
 
+#include "csrc/cli/output.h"
+#include "csrc/cli/output_files.h"
 #include "csrc/cli/topology_options.h"
 #include "csrc/cli/topology_output.h"
+#include "csrc/cli/typed_options.h"
 #include "csrc/errors.h"
 
 namespace dlinspect::cli {
@@ -70,16 +74,18 @@ Command describe_topoviz() {
   const auto options = std::make_shared<VizOptions>();
   TopologyOptions& shared = options->shared;
   const auto colour = [options](const std::string& typed) {
-    options->by_stage = parse_choice(typed, {"ring", "stage"}) == 1;
+    constexpr std::array<std::string_view, 2> kColourings = {"ring", "stage"};
+    options->by_stage = parse_choice(typed, kColourings) == 1;
   };
   const std::vector<Option> own = {
       shared.pod_prefix_option(),
-      {"--hosts", "The job's hosts in rank order", &shared.hosts, false, "FILE"},
-      {"--stragglers", "Mark the hosts that this run record blames", &shared.run_record, false,
-       "RUN"},
-      {"-o,--html", "Write the page here (graph.html, unless --dot or --tree is given)",
-       &options->html, false, "FILE"},
-      {"--dot", "Write a Graphviz graph; - is stdout", &options->dot, false, "FILE"},
+      path_option("--hosts", "FILE", "The job's hosts in rank order", shared.hosts),
+      path_option("--stragglers", "RUN", "Mark the hosts that this run record blames",
+                  shared.run_record),
+      path_option("-o,--html", "FILE",
+                  "Write the page here (graph.html, unless --dot or --tree is given)",
+                  options->html),
+      path_option("--dot", "FILE", "Write a Graphviz graph; - is stdout", options->dot),
       {"--tree", "Print a tree", &options->tree},
       {"--color", "Colour hosts by their DP ring or by their stage (ring)", colour, false,
        "ring|stage"}};

@@ -112,6 +112,13 @@ Section parse_section(const Node& node, const Plugins& plugins, Caller caller, W
 
 }  // namespace
 
+Words StatsRule::stat_names() const {
+  Words names;
+  for (const Stat& stat : stats) names.push_back(stat.name());
+  if (update_ratio) names.emplace_back(kUpdateRatioName);
+  return names;
+}
+
 std::string StatsRule::describe_schedule() const {
   if (kept_steps == 0) return schedule.describe();
   return fmt::format("{}, keeping the last {} in the flight recorder", schedule.describe(),

@@ -26,6 +26,8 @@ struct StatsRule {
   int64_t kept_steps = 0;  // FlightRecorder's: its values are written only when trouble comes
   bool update_ratio = false;
 
+  // As logged, update_ratio among them.
+  [[nodiscard]] Words stat_names() const;
   [[nodiscard]] std::string describe_schedule() const;
 };
 

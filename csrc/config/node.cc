@@ -70,8 +70,7 @@ bool Node::as_bool() const {
 int64_t Node::as_integer() const {
   const auto value = kind == Kind::kScalar ? parse_integer(text) : std::nullopt;
   if (!value) fail(fmt::format("expected a whole number, found {}", describe(*this)));
-  const bool all_digits = text.find_first_not_of("0123456789") == std::string::npos;
-  if (!quoted && all_digits && text.starts_with('0') && *value > 9) {
+  if (!quoted && is_digits(text) && text.starts_with('0') && *value > 9) {
     fail(fmt::format("{} is octal to some YAML readers; drop the leading zero", text));
   }
   // Where a dot groups thousands, this is a thousand times more.
@@ -151,8 +150,7 @@ void TreeBudget::spend(const Node& node, size_t depth) {
 }
 
 std::string child_path(std::string_view parent, std::string_view key) {
-  const bool printable = std::ranges::none_of(key, [](unsigned char c) { return c < ' '; });
-  return fmt::format("{}{}{}", parent, parent.empty() ? "" : ".", printable ? key : quote(key));
+  return fmt::format("{}{}{}", parent, parent.empty() ? "" : ".", printable(key));
 }
 
 }  // namespace dlinspect::config

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <charconv>
 
+#include "csrc/config/fields.h"
+
 namespace dlinspect::config {
 namespace {
 
-constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kPatternKey = "layer_name_regex_pattern";
 
 std::optional<int64_t> parse_digits(std::string_view text) {
-  while (text.starts_with(' ')) text.remove_prefix(1);
-  while (text.ends_with(' ')) text.remove_suffix(1);
+  text = trimmed(text);
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc{} || end != text.end() || text.starts_with('-')) return std::nullopt;
@@ -22,8 +22,7 @@ std::optional<int64_t> parse_digits(std::string_view text) {
 
 // Null stands for "not given", as it does for the tool that these configs were written for.
 const Node* given(const Node* map, std::string_view key) {
-  const Node* node = map != nullptr ? map->find(key) : nullptr;
-  return node != nullptr && !node->is_null() ? node : nullptr;
+  return map != nullptr ? optional_field(*map, key) : nullptr;
 }
 
 // One setting that has two spellings, or two places.

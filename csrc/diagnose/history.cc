@@ -82,12 +82,8 @@ void add_bins(std::vector<record::ExponentBin>& sum, const std::vector<record::E
   for (const NamedSeries& stat : slot.stats) stat.series.prefetch();
 }
 
-double worst_slowdown(const StepTiming& report) {
-  return report.timing.slowest.empty() ? 0 : report.timing.slowest.front().slowdown;
-}
-
 void keep_worse(StepTiming& kept, StepTiming other) {
-  if (worst_slowdown(other) > worst_slowdown(kept)) kept = std::move(other);
+  if (other.worst_slowdown() > kept.worst_slowdown()) kept = std::move(other);
 }
 
 }  // namespace
@@ -197,7 +193,6 @@ void HistoryBuilder::take_slot(const record::StepRecord& line, const record::Slo
         .add(line.step, value.value, line.rank ? line.rank : value.source_rank, capacity);
   }
   if (!rows.histogram || rows.histogram->empty()) return;
-  add_bins(history.histogram, *rows.histogram);
   if (line.step > history.last_histogram_step) history.last_histogram.clear();
   if (line.step >= history.last_histogram_step) {
     history.last_histogram_step = line.step;

@@ -21,7 +21,7 @@ struct NamedSeries {
   Series series;
 };
 
-// One slot. Where a record has merged rows, `stats` and the histograms are of those alone; else
+// One slot. Where a record has merged rows, `stats` and the histogram are of those alone; else
 // they pool the ranks' own. `size` and `peak` always take both.
 struct SlotHistory {
   std::string layer;
@@ -37,8 +37,7 @@ struct SlotHistory {
   std::string size_name;  // "rms", or one of the three
   Series peak;            // the largest magnitude, from cur_amax or from min and max
 
-  // Bins that are not empty, rising: summed over all steps, and those of the newest step with any.
-  std::vector<record::ExponentBin> histogram;
+  // The bins that are not empty, rising, of the newest step that has any.
   std::vector<record::ExponentBin> last_histogram;
   int64_t last_histogram_step = 0;
 
@@ -61,6 +60,10 @@ struct VerdictHistory {
 struct StepTiming {
   int64_t step = 0;
   record::Timing timing;
+
+  [[nodiscard]] double worst_slowdown() const {
+    return timing.slowest.empty() ? 0 : timing.slowest.front().slowdown;
+  }
 };
 
 struct History {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "csrc/text/numbers.h"
 #include "csrc/text/words.h"
 
 namespace dlinspect::diagnose {
@@ -104,16 +105,14 @@ std::string place_in_pass(const Birth& birth, record::Origin& origin) {
 void explain_parameter(const Birth& birth, const StepContext& context, record::Origin& origin) {
   const Sighting& first = *birth.first;
   const std::string found = tensor_of(first) + " " + contents_of(first.summary);
-  const std::string others =
-      birth.other_layers == 0 ? ""
-                              : fmt::format("; so do those of {} more layer{}", birth.other_layers,
-                                            birth.other_layers > 1 ? "s" : "");
+  const std::string others = birth.other_layers == 0
+                                 ? ""
+                                 : "; so do those of " + count_of(birth.other_layers, "more layer");
   if (first.tensor == TensorKind::kWeight) {
     origin.message = fmt::format("non-finite weights: {}{}", found, others);
     origin.next_step =
         "Check what wrote it before this step's forward: the last update (Adam's epsilon is zero "
-        "in "
-        "float16), the checkpoint, or your own code.";
+        "in float16), the checkpoint, or your own code.";
   } else if (context.has_other_ranks && birth.other_layers > 0) {
     origin.message =
         "non-finite weight gradients, though nothing else that is watched on this rank was; they "
@@ -151,9 +150,9 @@ record::Origin explain(const Birth& birth, const StepContext& context) {
   }
   if (context.unwatched_steps > 0 && first.tensor == TensorKind::kWeight) {
     origin.next_step = fmt::format(
-        "Add a FlightRecorder: it may have begun in the {} step{} before, which the config does "
+        "Add a FlightRecorder: it may have begun in the {} before, which the config does "
         "not watch.",
-        context.unwatched_steps, context.unwatched_steps > 1 ? "s" : "");
+        count_of(context.unwatched_steps, "step"));
   }
   return origin;
 }

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "csrc/config/stat_names.h"
 #include "csrc/diagnose/origin.h"
 #include "csrc/diff/gap.h"
 #include "csrc/diff/ledger.h"
@@ -109,8 +110,7 @@ class Comparer {
                  is_news(own.recalled.first_step)) {
         warnings.push_back(
             fmt::format("only {}'s flight recorder saw trouble, between steps {} and {}. Steps "
-                        "that the other run "
-                        "did not write were not compared; see dlinspect report",
+                        "that the other run did not write were not compared; see dlinspect report",
                         name, own.recalled.first_step, own.recalled.last_step));
       }
     }

@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "csrc/record/step_record.h"
-#include "csrc/text/words.h"
 
 namespace dlinspect::diff {
 

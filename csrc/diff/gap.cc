@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 
+#include "csrc/config/stat_names.h"
+
 namespace dlinspect::diff {
 namespace {
 

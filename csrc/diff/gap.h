@@ -25,6 +25,4 @@ struct SlotGap {
 SlotGap widest_gap(const record::SlotRecord& a, const record::SlotRecord& b, double least_rms,
                    const Settings& settings);
 
-inline constexpr std::string_view kHistogramName = "exponent_histogram";
-
 }  // namespace dlinspect::diff

@@ -12,7 +12,7 @@
 #include "csrc/diff/execution_order.h"
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::diff {
 namespace {

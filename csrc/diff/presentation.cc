@@ -4,17 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <span>
 
-#include "csrc/diff/gap.h"
+#include "csrc/config/stat_names.h"
 #include "csrc/text/numbers.h"
 #include "csrc/text/table.h"
 
 namespace dlinspect::diff {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr size_t kMostRows = 10;
 constexpr size_t kStripWidth = 40;

@@ -5,12 +5,15 @@
 #include <cmath>
 
 #include "configs/models_yaml.h"
+#include "csrc/config/fields.h"
 #include "csrc/config/yaml.h"
-#include "csrc/model/fields.h"
 #include "csrc/model/hugging_face.h"
 
 namespace dlinspect::model {
 namespace {
+
+using config::name_key;
+using config::Node;
 
 const Node& catalog() {
   static const Node root = config::parse_yaml(kModelsYaml, "models.yaml");

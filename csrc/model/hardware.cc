@@ -7,11 +7,14 @@
 #include <utility>
 
 #include "configs/hardware_yaml.h"
+#include "csrc/config/fields.h"
 #include "csrc/config/yaml.h"
-#include "csrc/model/fields.h"
 
 namespace dlinspect::model {
 namespace {
+
+using config::name_key;
+using config::Node;
 
 constexpr std::array<std::pair<std::string_view, Precision>, 9> kPrecisions = {{
     {"bf16", Precision::kBf16},
@@ -53,14 +56,11 @@ void read_figure(const Node& entry, std::string_view key, double unit, double& f
 Words telling_words(std::string_view name) {
   static const Words idle = {"nvidia", "amd",  "instinct", "gpu",  "sxm",  "sxm4",
                              "sxm5",   "sxm6", "oam",      "hbm3", "hbm3e"};
-  const std::string lower = lowercase(name);
   Words words;
-  for (size_t begin = 0; begin < lower.size();) {
-    const size_t end = std::min(lower.find_first_of(" -_(),/", begin), lower.size());
-    std::string word = lower.substr(begin, end - begin);
-    begin = end + 1;
-    if (word.empty() || std::ranges::count(idle, word) > 0) continue;
-    const size_t digits = std::min(word.find_first_not_of("0123456789"), word.size());
+  for_each_part(lowercase(name), " -_(),/", [&](std::string_view part) {
+    std::string word(part);
+    if (word.empty() || std::ranges::count(idle, word) > 0) return;
+    const size_t digits = std::min(word.find_first_not_of(kDigits), word.size());
     if (const std::string unit = word.substr(digits); unit == "g" || unit == "gib") {
       word = word.substr(0, digits) + "gb";
     }
@@ -69,7 +69,7 @@ Words telling_words(std::string_view name) {
     } else {
       words.push_back(word);
     }
-  }
+  });
   return words;
 }
 

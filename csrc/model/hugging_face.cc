@@ -6,11 +6,12 @@
 #include <array>
 #include <initializer_list>
 
-#include "csrc/model/fields.h"
+#include "csrc/config/fields.h"
 
 namespace dlinspect::model {
 namespace {
 
+using config::Node;
 using Names = std::initializer_list<std::string_view>;
 
 // What a config.json does not say, or leaves to its class's defaults.
@@ -74,7 +75,7 @@ class Settings {
   }
   [[nodiscard]] int64_t count_or(Names names, int64_t absent) const {
     const Node* field = find(names);
-    return field == nullptr ? absent : field->as_integer(0, kLargestSize);
+    return field == nullptr ? absent : field->as_integer(0, config::kLargestSize);
   }
   [[nodiscard]] int64_t size_or(Names names, int64_t absent) const {
     return find(names) == nullptr ? absent : size(names);

@@ -19,12 +19,6 @@ constexpr std::array<std::string_view, 4> kModuleWrappers = {
 // Sharing at every level of a tree makes exponentially many paths.
 constexpr size_t kMaxAliases = 4096;
 
-void add_alias(Layer& layer, const std::string& alias) {
-  if (alias != layer.name && std::ranges::find(layer.aliases, alias) == layer.aliases.end()) {
-    layer.aliases.push_back(alias);
-  }
-}
-
 }  // namespace
 
 bool LayerNamer::is_wrapper_part(const ModuleFacts& parent, const std::string& key) {
@@ -58,8 +52,10 @@ LayerNamer::Visit LayerNamer::visit(const Path& path, const ModuleFacts& facts,
   Layer& layer = layers[known->second];
   if (layer.aliases.size() >= kMaxAliases) return Visit::kEnough;
   layer.root = layer.root || path.is_root;
-  add_alias(layer, path.name);
-  add_alias(layer, path.with_wrappers);
+  for (const std::string& alias : {path.name, path.with_wrappers}) {
+    if (alias != layer.name && aliases_.emplace(known->second, alias).second)
+      layer.aliases.push_back(alias);
+  }
   return is_new ? Visit::kFirst : Visit::kAgain;
 }
 

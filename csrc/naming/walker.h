@@ -56,6 +56,7 @@ class LayerNamer {
  private:
   std::map<const void*, size_t> index_of_;
   std::map<std::string, int> uses_of_name_;
+  std::set<std::pair<size_t, std::string>> aliases_;  // each with its layer
 };
 
 template <class Module>

@@ -135,9 +135,8 @@ std::string phase_row(const Words& cells, const record::PhaseSeconds& seconds, d
 
 std::string ranks_part(const std::vector<diagnose::StepTiming>& timings) {
   if (timings.empty()) return "";
-  const auto& [step, timing] = *std::ranges::max_element(timings, {}, [](const auto& report) {
-    return report.timing.slowest.empty() ? 0 : report.timing.slowest.front().slowdown;
-  });
+  const auto& [step, timing] =
+      *std::ranges::max_element(timings, {}, &diagnose::StepTiming::worst_slowdown);
   const auto total = [](const auto& s) { return std::accumulate(s.begin(), s.end(), 0.0); };
   double longest = total(timing.median_phase_s);
   for (const auto& rank : timing.slowest) longest = std::max(longest, total(rank.phase_s));

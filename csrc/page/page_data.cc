@@ -4,13 +4,13 @@
 #include <array>
 #include <cmath>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
 #include "csrc/advice/fp8_range.h"
 #include "csrc/diagnose/scalars.h"
-#include "csrc/page/encoding.h"
+#include "csrc/page/packed_series.h"
+#include "csrc/text/json.h"
 
 namespace dlinspect::page {
 namespace {
@@ -18,7 +18,6 @@ namespace {
 using diagnose::History;
 using diagnose::Series;
 using diagnose::SlotHistory;
-using Json = nlohmann::ordered_json;
 using Measure = std::pair<std::string_view, const Series*>;
 
 // All curves together get about this many points, at some 8 bytes each.
@@ -137,7 +136,6 @@ Json ranks_json(const History& history) {
 }
 
 Json findings_json(const std::vector<diagnose::Finding>& findings) {
-  const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
   Json list = Json::array();
   for (const diagnose::Finding& finding : findings) {
     list.push_back({{"kind", finding.kind},
@@ -162,7 +160,7 @@ std::string page_data(const diagnose::Report& report) {
 
   // Without a `<`, no name can end the element or open a comment in it.
   std::string text;
-  for (const char c : data.dump(-1, ' ', false, Json::error_handler_t::replace)) {
+  for (const char c : format_json(data)) {
     if (c == '<') {
       text += "\\u003c";
     } else {

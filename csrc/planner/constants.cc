@@ -3,13 +3,11 @@
 #include <array>
 
 #include "configs/planner_constants_yaml.h"
+#include "csrc/config/fields.h"
 #include "csrc/config/yaml.h"
-#include "csrc/model/fields.h"
 
 namespace dlinspect::planner {
 namespace {
-
-using model::required_field;
 
 struct Field {
   const char* name;
@@ -34,8 +32,7 @@ constexpr std::array<Field, 12> kFields = {{
 }};
 
 ExpectedError read_error(const config::Node& map) {
-  return {model::as_positive(required_field(map, "median")),
-          model::as_positive(required_field(map, "p90"))};
+  return {as_positive(required_field(map, "median")), as_positive(required_field(map, "p90"))};
 }
 
 Constants read_built_in() {
@@ -56,7 +53,7 @@ void Constants::update(const config::Node& map) {
   map.require_map_of(names);
   for (const Field& field : kFields) {
     if (const config::Node* value = map.find(field.name)) {
-      this->*field.member = model::as_between(*value, field.lowest, field.highest);
+      this->*field.member = as_between(*value, field.lowest, field.highest);
     }
   }
 }

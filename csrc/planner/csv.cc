@@ -21,12 +21,6 @@ constexpr size_t kMostCells = 65'536;
 // Each cell carries its column's name, and no column that is read has a longer one.
 constexpr size_t kLongestColumnName = 200;
 
-std::string trimmed(const std::string& cell) {
-  const size_t begin = cell.find_first_not_of(" \t");
-  if (begin == std::string::npos) return "";
-  return cell.substr(begin, cell.find_last_not_of(" \t") + 1 - begin);
-}
-
 // From the end, so that a long cell with many quotes is not read again for each.
 bool is_white(const std::string& cell) { return cell.find_last_not_of(" \t") == std::string::npos; }
 
@@ -62,7 +56,7 @@ Words take_cells(Cursor& cursor, char separator) {
       break;
     }
   }
-  for (std::string& cell : cells) cell = trimmed(cell);
+  for (std::string& cell : cells) cell = std::string(trimmed(cell));
   return cells;
 }
 

@@ -258,8 +258,7 @@ Calibration calibrate(Plan plan, double measured_s, Blame blame) {
   if (measured_s < step_s(low) || measured_s > step_s(high)) {
     throw InputError(fmt::format(
         "{:.4g} s cannot be reached from the predicted {:.4g} s: factors of {} to {} give {:.4g} "
-        "to "
-        "{:.4g} s. Check that the plan describes the measured run, and that the unit is seconds",
+        "to {:.4g} s. Check that the plan describes the measured run, and that the unit is seconds",
         measured_s, step_s(1), low, high, step_s(low), step_s(high)));
   }
   while (high / low > 1 + 1e-12) {

@@ -23,6 +23,9 @@ enum class Recompute : uint8_t {
 
 // In the order of the enumerators.
 const Words& recompute_names();
+inline const std::string& name_of(Recompute recompute) {
+  return recompute_names()[static_cast<size_t>(recompute)];
+}
 
 // Ranks nest from the inside out as TP, CP, DP, PP; for experts as expert TP, EP, replicas, PP.
 struct Layout {

@@ -5,19 +5,14 @@
 #include <algorithm>
 #include <map>
 
+#include "csrc/config/fields.h"
 #include "csrc/config/yaml.h"
 #include "csrc/model/catalog.h"
-#include "csrc/model/fields.h"
 
 namespace dlinspect::planner {
 namespace {
 
 using config::Node;
-using model::as_size;
-using model::flag_or;
-using model::optional_field;
-using model::required_field;
-using model::size_or;
 
 // `model` and `constants` have readers of their own.
 const std::map<std::string, Words>& keys_by_section() {
@@ -58,7 +53,7 @@ void check_keys(const Node& root) {
 
 void read_model(const Node& section, const std::filesystem::path& folder, PlanFile& file) {
   if (!section.is_map()) {
-    file.plan.model = model::parse_field(section, [&](const std::string& name) {
+    file.plan.model = parse_field(section, [&](const std::string& name) {
       return model::find_model(name, file.warnings, folder);
     });
     return;
@@ -83,17 +78,17 @@ void read_parallelism(const Node& section, Layout& layout) {
   }
   if (const Node* stages = optional_field(section, "layers_per_stage")) {
     for (const Node& stage : stages->as_items()) {
-      layout.stage_layers.push_back(stage.as_integer(0, model::kLargestSize));
+      layout.stage_layers.push_back(stage.as_integer(0, config::kLargestSize));
     }
   }
 }
 
 void read_performance(const Node& section, Plan& plan) {
   if (const Node* recompute = optional_field(section, "activation_checkpointing_type")) {
-    plan.layout.recompute = static_cast<Recompute>(model::as_choice(*recompute, recompute_names()));
+    plan.layout.recompute = static_cast<Recompute>(as_choice(*recompute, recompute_names()));
   }
   if (const Node* precision = optional_field(section, "precision")) {
-    plan.precision = model::parse_field(*precision, model::parse_precision);
+    plan.precision = parse_field(*precision, model::parse_precision);
   }
   if (const Node* kernel = optional_field(section, "attention_kernel")) {
     plan.attention = plan.node.accelerator.choose_attention(*kernel);
@@ -105,15 +100,14 @@ void read_performance(const Node& section, Plan& plan) {
 
 Sites read_sites(const Node& section) {
   return {as_size(required_field(section, "n_dcs")),
-          model::as_between(required_field(section, "interconnect_bandwidth_gbps"), 1e-3, 1e9) *
-              1e9 / 8,
-          model::as_between(required_field(section, "interconnect_latency_s"), 0, 10)};
+          as_between(required_field(section, "interconnect_bandwidth_gbps"), 1e-3, 1e9) * 1e9 / 8,
+          as_between(required_field(section, "interconnect_latency_s"), 0, 10)};
 }
 
 Calibration read_calibration(const Node& section) {
   const auto factor = [&section](std::string_view key) {
     const Node* field = optional_field(section, key);
-    return field == nullptr ? 1 : model::as_between(*field, 0.01, 100);
+    return field == nullptr ? 1 : as_between(*field, 0.01, 100);
   };
   return {factor("compute"), factor("communication")};
 }

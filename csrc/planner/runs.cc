@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "csrc/model/fields.h"
+#include "csrc/config/fields.h"
 #include "csrc/planner/csv.h"
 #include "csrc/text/numbers.h"
 
@@ -14,9 +14,6 @@ namespace dlinspect::planner {
 namespace {
 
 using config::Node;
-using model::flag_or;
-using model::optional_field;
-using model::parse_field;
 
 // Spreadsheets group thousands, so cells are read as typed numbers and not as YAML.
 int64_t count_or(const Node& row, std::string_view column, int64_t absent, int64_t lowest = 1) {
@@ -24,7 +21,7 @@ int64_t count_or(const Node& row, std::string_view column, int64_t absent, int64
   if (cell == nullptr) return absent;
   const int64_t count =
       parse_field(*cell, [lowest](const std::string& text) { return parse_count(text, lowest); });
-  if (count > model::kLargestSize) cell->fail(fmt::format("{} is too large", cell->text));
+  if (count > config::kLargestSize) cell->fail(fmt::format("{} is too large", cell->text));
   return count;
 }
 
@@ -49,7 +46,7 @@ bool flag(const Node& row, std::string_view column, bool absent) {
 std::optional<double> measurement(const Node& row, std::string_view column, Words& warnings) {
   const Node* cell = optional_field(row, column);
   try {
-    if (cell != nullptr) return model::as_positive(*cell);
+    if (cell != nullptr) return as_positive(*cell);
   } catch (const InputError& error) {
     warnings.emplace_back(error.what());
   }
@@ -147,7 +144,7 @@ Layout read_layout(const Node& row) {
                 .expert_tp = count_or(row, "expert_tp", 1),
                 .sequence_parallel = flag(row, "sequence_parallel", false),
                 .recompute = static_cast<Recompute>(
-                    model::as_choice(required_cell(row, "recompute"), recompute_names()))};
+                    as_choice(required_cell(row, "recompute"), recompute_names()))};
   fill_blank_degree(row, layout);
   layout.micro_batch =
       count_or_implied(row, "micro_batch", implied_if(count(row, "global_batch") == layout.dp, 1));
@@ -176,7 +173,7 @@ Plan read_plan(const Node& row, const model::Hardware& hardware) {
   plan.node.accelerators =
       count_or_implied(row, "gpus_per_nvlink_domain", implied_if(is_one_gpu, 1));
   if (const Node* cell = optional_field(row, "inter_node_gbit_per_gpu")) {
-    plan.node.network_bytes_per_s = model::as_between(*cell, 0, 1e6) * 1e9 / 8;
+    plan.node.network_bytes_per_s = as_between(*cell, 0, 1e6) * 1e9 / 8;
   }
   plan.attention = is_flash ? device.usual_attention : model::AttentionKernel::kPlain;
   if (const Node* cell = optional_field(row, "attention_kernel")) {
@@ -199,7 +196,7 @@ std::vector<Run> read_runs(const std::filesystem::path& file, const model::Hardw
                            const Constants& constants) {
   std::vector<Run> runs;
   for_each_csv_row(file, "n_layers", [&](const Node& row, const std::string& problem) {
-    Run& run = runs.emplace_back(Run{.id = text(row, "id"), .source = text(row, "source_set")});
+    Run& run = runs.emplace_back(Run{.id = text(row, "id")});
     try {
       if (!problem.empty()) row.fail(problem);
       run.plan = read_plan(row, hardware);

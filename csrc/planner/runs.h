@@ -13,7 +13,6 @@ namespace dlinspect::planner {
 struct Run {
   Plan plan;  // from the configuration columns alone
   std::string id;
-  std::string source;
   std::optional<double> measured_s;
   std::optional<double> measured_gib;
   std::string error;  // why the row has no plan

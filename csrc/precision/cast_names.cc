@@ -18,14 +18,6 @@ constexpr std::array<std::string_view, 5> kScalings = {"fp8_delayed_scaling", "f
 constexpr std::array<std::string_view, 3> kFormats = {"e4m3", "e5m2", "e2m1"};
 constexpr std::array<std::string_view, 4> kRules = {"exact", "pow2", "ceil", "floor"};
 
-int index_of(std::string_view name, std::span<const std::string_view> names,
-             std::string_view noun) {
-  const auto found = std::ranges::find(names, lowercase(name));
-  if (found != names.end()) return static_cast<int>(found - names.begin());
-  throw InputError(fmt::format("unknown {} {}; {}", noun, quote(name),
-                               suggest(name, Words(names.begin(), names.end()))));
-}
-
 ScaleRule default_rule(Scaling scaling) {
   if (scaling == Scaling::kMx) return ScaleRule::kCeil;
   return scaling == Scaling::kBlock ? ScaleRule::kPowerOfTwo : ScaleRule::kExact;
@@ -40,11 +32,11 @@ std::string_view name_of(CastFormat format) { return kFormats.at(static_cast<int
 Scaling parse_scaling(std::string_view recipe) {
   const std::string with_prefix = "fp8_" + lowercase(recipe);
   if (std::ranges::count(kScalings, with_prefix) > 0) recipe = with_prefix;
-  return static_cast<Scaling>(1 + index_of(recipe, kScalings, "recipe"));
+  return static_cast<Scaling>(1 + parse_choice(recipe, kScalings, "recipe"));
 }
 
 CastFormat parse_format(std::string_view format) {
-  return static_cast<CastFormat>(index_of(format, kFormats, "format"));
+  return static_cast<CastFormat>(parse_choice(format, kFormats, "format"));
 }
 
 ScaleRule parse_scale_rule(std::optional<std::string_view> rule, Scaling scaling) {
@@ -57,7 +49,8 @@ ScaleRule parse_scale_rule(std::optional<std::string_view> rule, Scaling scaling
   // torchao's name
   if (scaling == Scaling::kMx && lowercase(*rule) == "rceil") return ScaleRule::kCeil;
   const std::string noun = fmt::format("{} scale_rule", name_of(scaling));
-  return static_cast<ScaleRule>(first + index_of(*rule, std::span(kRules).subspan(first, 2), noun));
+  return static_cast<ScaleRule>(first +
+                                parse_choice(*rule, std::span(kRules).subspan(first, 2), noun));
 }
 
 StatKind parse_cast_stat(std::string_view name) {

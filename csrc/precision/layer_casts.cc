@@ -13,12 +13,6 @@ namespace {
 using config::CastRule;
 using config::FakeFormat;
 
-// Blocks run along the dimension that a GEMM sums over.
-bool is_columnwise(TensorKind tensor, Gemm gemm) {
-  if (!config::is_gemm_input(tensor)) return false;
-  return gemm == Gemm::kWgrad || (gemm == Gemm::kDgrad && tensor == TensorKind::kWeight);
-}
-
 const CastRule* rule_for(Gemm gemm, TensorKind tensor, const std::string& layer,
                          std::span<const config::Section* const> sections) {
   const CastRule* found = nullptr;
@@ -36,8 +30,7 @@ const CastRule* rule_for(Gemm gemm, TensorKind tensor, const std::string& layer,
   return found;
 }
 
-}  // namespace
-
+// What FakeQuant or PerTensorScaling does to a tensor.
 CastSpec cast_of_rule(const CastRule& rule, const Recipe& recipe) {
   CastSpec spec{Scaling::kCurrent};
   spec.margin = static_cast<int8_t>(rule.margin);
@@ -55,6 +48,13 @@ CastSpec cast_of_rule(const CastRule& rule, const Recipe& recipe) {
     spec.columnwise = is_columnwise(rule.tensor, rule.gemm);
   }
   return spec;
+}
+
+}  // namespace
+
+bool is_columnwise(TensorKind tensor, Gemm gemm) {
+  if (!config::is_gemm_input(tensor)) return false;
+  return gemm == Gemm::kWgrad || (gemm == Gemm::kDgrad && tensor == TensorKind::kWeight);
 }
 
 GemmCasts GemmCasts::disabled() const {

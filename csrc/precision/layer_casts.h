@@ -28,6 +28,9 @@ inline constexpr std::array<std::array<TensorKind, 3>, 3> kGemmTensors = {{
     {TensorKind::kGradient, TensorKind::kActivation, TensorKind::kWgrad},
 }};
 
+// Blocks run along the dimension that a GEMM sums over.
+bool is_columnwise(TensorKind tensor, Gemm gemm);
+
 struct GemmCasts {
   std::array<CastSpec, 3> casts{};   // of kGemmTensors, as they are stored
   bool high_precision = false;       // cast operands are decoded, even where there are FP8 GEMMs
@@ -63,8 +66,5 @@ class LayerCasts {
   LayerKind kind_;
   std::array<GemmCasts, 3> gemms_{};
 };
-
-// What FakeQuant or PerTensorScaling does to a tensor.
-CastSpec cast_of_rule(const config::CastRule& rule, const Recipe& recipe);
 
 }  // namespace dlinspect::precision

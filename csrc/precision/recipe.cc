@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "csrc/config/config.h"
-#include "csrc/errors.h"
+#include "csrc/config/fields.h"
 #include "csrc/precision/cast_names.h"
 
 namespace dlinspect::precision {
@@ -26,39 +26,22 @@ Words options_of(Scaling scaling) {
   }
 }
 
-std::string choice(const Node& node, const Words& choices) {
-  std::string text = lowercase(node.as_text());
-  for (const std::string& known : choices) {
-    if (text == known) return text;
-  }
-  node.fail(fmt::format("unknown value {}; {}", quote(node.text), suggest(node.text, choices)));
-}
-
-template <class Parse>
-auto located(const Node& node, const Parse& parse) {
-  const std::string& text = node.as_text();
-  try {
-    return parse(text);
-  } catch (const InputError& error) {
-    node.fail(error.what());
-  }
-}
-
 void set_option(const Node& option, Recipe& recipe) {
   const std::string& key = option.key;
   if (key == "fp8_format") {
-    const std::string format = choice(option, {"hybrid", "e4m3", "e5m2"});
+    const Words formats = {"hybrid", "e4m3", "e5m2"};
+    const std::string& format = formats[as_choice(option, formats)];
     recipe.forward_format = format == "e5m2" ? CastFormat::kE5M2 : CastFormat::kE4M3;
     recipe.gradient_format = format == "e4m3" ? CastFormat::kE4M3 : CastFormat::kE5M2;
   } else if (key == "margin") {
     recipe.margin = static_cast<int>(option.as_integer(-config::kMaxMargin, config::kMaxMargin));
   } else if (key == "scale_rule") {
-    recipe.rule = located(
+    recipe.rule = parse_field(
         option, [&](std::string_view rule) { return parse_scale_rule(rule, recipe.scaling); });
   } else if (key == "amax_history_len") {
     recipe.amax_history_len = option.as_integer(1, kLongestHistory);
   } else if (key == "amax_compute_algo") {
-    recipe.uses_latest_amax = choice(option, {"max", "most_recent"}) != "max";
+    recipe.uses_latest_amax = as_choice(option, {"max", "most_recent"}) == 1;
   } else if (key == "reduce_amax") {
     recipe.reduce_amax = option.as_bool();
   } else if (key == "tiles") {
@@ -128,7 +111,7 @@ Recipe parse_recipe(const Node& node) {
   if (node.is_null()) return Recipe();
   const Node* name = node.is_map() ? node.find("name") : &node;
   if (name == nullptr) node.fail(R"("name" is missing; add, for example, "name": "mxfp8")");
-  Recipe recipe(located(*name, parse_scaling));
+  Recipe recipe(parse_field(*name, parse_scaling));
   if (!node.is_map()) return recipe;
   node.require_map_of(options_of(recipe.scaling));
   for (const Node& option : node.children) set_option(option, recipe);

@@ -7,16 +7,14 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
-#include <nlohmann/json.hpp>
 #include <span>
 
+#include "csrc/text/json.h"
 #include "csrc/text/words.h"
 #include "csrc/version.h"
 
 namespace dlinspect::record {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 void append_number(std::string& out, double value) {
   if (std::isnan(value)) {

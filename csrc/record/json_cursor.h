@@ -12,6 +12,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "csrc/text/strings.h"
+
 namespace dlinspect::record {
 
 struct DamagedLine : std::exception {};
@@ -113,7 +115,6 @@ class JsonCursor {
   }
 
  private:
-  static bool is_digit(char c) { return c >= '0' && c <= '9'; }
   static bool is_space(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
   static bool ends_value(char c) { return c == ',' || c == '}' || c == ']' || is_space(c); }
 

@@ -8,6 +8,7 @@
 
 #include "csrc/errors.h"
 #include "csrc/record/json_cursor.h"
+#include "csrc/text/encoding.h"
 #include "csrc/version.h"
 
 namespace dlinspect::record {
@@ -238,7 +239,6 @@ std::optional<Header> parse_header(std::string_view line, const std::string& fil
 }
 
 bool parse_step(std::string_view line, StepRecord& record) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
   try {
     JsonCursor json(line);

@@ -13,6 +13,7 @@
 #include "csrc/errors.h"
 #include "csrc/record/parse.h"
 #include "csrc/record/run_folder.h"
+#include "csrc/text/numbers.h"
 
 namespace dlinspect::record {
 namespace {
@@ -87,9 +88,8 @@ class BatchReader {
 
   void add_warning(Words& warnings) const {
     if (damaged_ == 0) return;
-    warnings.push_back(fmt::format("{}:{}: skipped {} damaged line{}; the other steps were read",
-                                   file_.string(), first_damaged_, damaged_,
-                                   damaged_ > 1 ? "s" : ""));
+    warnings.push_back(fmt::format("{}:{}: skipped {}; the other steps were read", file_.string(),
+                                   first_damaged_, count_of(damaged_, "damaged line")));
   }
 
  private:

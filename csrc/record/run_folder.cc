@@ -99,19 +99,7 @@ fs::path create_run(const fs::path& log_dir) {
   }
 }
 
-std::optional<fs::path> run_to_continue(const fs::path& folder, int64_t start_step, Stream stream) {
-  const bool is_statistics = stream == Stream::kStatistics;
-  const Stream other = is_statistics ? Stream::kVerdicts : Stream::kStatistics;
-  if (const auto companion = file_being_written(folder, other)) {
-    fs::path run = companion->parent_path();
-    // A second attachment from step 0 must not supersede the first one's statistics.
-    if (!is_statistics || start_step > 0 || record_files(run, stream).empty()) return run;
-  }
-  return start_step > 0 ? existing_run(folder) : std::nullopt;
-}
-
-}  // namespace
-
+// The newest file of `stream` that this process is writing in a run folder or log_dir.
 // The op library and the Python module each hold a copy of this code, so a static variable could
 // not tell one of the other's writers. The process's open files can.
 std::optional<fs::path> file_being_written(const fs::path& folder, Stream stream) {
@@ -131,6 +119,19 @@ std::optional<fs::path> file_being_written(const fs::path& folder, Stream stream
   if (!newest) return std::nullopt;
   return folder / newest->lexically_relative(real_folder);
 }
+
+std::optional<fs::path> run_to_continue(const fs::path& folder, int64_t start_step, Stream stream) {
+  const bool is_statistics = stream == Stream::kStatistics;
+  const Stream other = is_statistics ? Stream::kVerdicts : Stream::kStatistics;
+  if (const auto companion = file_being_written(folder, other)) {
+    fs::path run = companion->parent_path();
+    // A second attachment from step 0 must not supersede the first one's statistics.
+    if (!is_statistics || start_step > 0 || record_files(run, stream).empty()) return run;
+  }
+  return start_step > 0 ? existing_run(folder) : std::nullopt;
+}
+
+}  // namespace
 
 fs::path Part::file(std::optional<int64_t> rank) const {
   return run / fmt::format("{}{:04}{}.jsonl", prefix_of(stream), number,

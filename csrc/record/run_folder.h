@@ -27,10 +27,6 @@ struct Part {
 Part begin_part(const std::filesystem::path& log_dir, int64_t start_step,
                 Stream stream = Stream::kStatistics);
 
-// The newest file of `stream` that this process is writing in a run folder or log_dir.
-std::optional<std::filesystem::path> file_being_written(const std::filesystem::path& folder,
-                                                        Stream stream);
-
 // The files of a run, given as its folder, its log_dir or one file: oldest part first, and within a
 // part the merged file before the ranks' own. Throws FileNotFound if there is no run.
 std::vector<std::vector<std::filesystem::path>> files_by_part(const std::filesystem::path& run,

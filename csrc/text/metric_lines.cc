@@ -24,8 +24,8 @@ std::string time_stamp() {
                      duration_cast<milliseconds>(now.time_since_epoch()).count() % 1000);
 }
 
-}  // namespace
-
+// Without an exponent, which the peers' parsers do not take, and with the fewest digits that give
+// the same float32. Whole numbers, and those beyond float32, keep all their digits.
 std::string positional(double value) {
   if (std::isnan(value)) return "nan";
   if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
@@ -38,6 +38,8 @@ std::string positional(double value) {
   const std::string digits = fits_float ? write(static_cast<float>(value)) : write(value);
   return digits.find('.') == std::string::npos ? digits + ".0" : digits;
 }
+
+}  // namespace
 
 std::string metric_lines(std::span<const std::string> names, std::span<const double> values,
                          int64_t iteration) {

@@ -17,12 +17,6 @@ namespace {
 // Doubles count exactly up to here.
 constexpr double kLargestCount = 0x1p53;
 
-std::string_view trim(std::string_view text) {
-  while (text.starts_with(' ')) text.remove_prefix(1);
-  while (text.ends_with(' ')) text.remove_suffix(1);
-  return text;
-}
-
 // Whether every comma of the whole part has three digits after it, as in 1,234,567.5.
 bool commas_group_thousands(std::string_view text) {
   const std::string_view whole = text.substr(0, text.find_first_of(".eE"));
@@ -38,7 +32,7 @@ bool commas_group_thousands(std::string_view text) {
 
 // One comma may be a decimal one, unless the number has to be whole.
 std::optional<double> read_decimal(std::string_view typed, bool must_be_whole) {
-  std::string text(trim(typed));
+  std::string text(trimmed(typed));
   if (text.starts_with('+')) text.erase(0, 1);
   if (const auto commas = std::ranges::count(text, ',')) {
     const bool is_certain = must_be_whole || commas > 1 || text.find('.') != std::string::npos;
@@ -57,7 +51,7 @@ std::optional<double> read_decimal(std::string_view typed, bool must_be_whole) {
 }
 
 double require_positive(double value, std::string_view typed) {
-  if (value <= 0) throw InputError(fmt::format("must be above 0, found {}", trim(typed)));
+  if (value <= 0) throw InputError(fmt::format("must be above 0, found {}", trimmed(typed)));
   return value;
 }
 
@@ -99,8 +93,19 @@ double parse_positive(std::string_view typed) {
   return require_positive(parse_number(typed), typed);
 }
 
+double parse_grouped(std::string_view typed) {
+  const bool is_whole = typed.find(',') != std::string_view::npos &&
+                        typed.find_first_not_of("0123456789,") == std::string_view::npos;
+  return is_whole ? static_cast<double>(parse_count(typed)) : parse_positive(typed);
+}
+
+double parse_share(std::string_view typed) {
+  if (!typed.ends_with('%')) return parse_number(typed);
+  return parse_number(typed.substr(0, typed.size() - 1)) / 100;
+}
+
 double parse_amount(std::string_view typed) {
-  std::string text = lowercase(trim(typed));
+  std::string text = lowercase(trimmed(typed));
   const double factor = text.empty() ? 1 : suffix_factor(text.back());
   if (factor != 1) text.pop_back();
   const std::optional<double> value = read_decimal(text, false);
@@ -118,22 +123,18 @@ int64_t parse_count(std::string_view typed, int64_t lowest) {
     text.replace(at, kTimes.size(), 1, 'x');
   }
   double product = 1;
-  for (size_t begin = 0; begin <= text.size();) {
-    const size_t end = std::min(text.find_first_of("x*", begin), text.size());
-    const double factor =
-        read_factor(trim(std::string_view(text).substr(begin, end - begin)), typed);
+  for_each_part(text, "x*", [&](std::string_view part) {
+    const double factor = read_factor(trimmed(part), typed);
     // This also turns away 0x10, which is no product.
-    const bool is_product = end - begin < text.size();
-    if (is_product && factor < 1) {
+    if (part.size() < text.size() && factor < 1) {
       throw InputError(fmt::format("each factor of {} must be at least 1", quote(typed)));
     }
     product *= factor;
-    begin = end + 1;
-  }
+  });
   if (product < static_cast<double>(lowest)) {
-    throw InputError(fmt::format("must be at least {}, found {}", lowest, trim(typed)));
+    throw InputError(fmt::format("must be at least {}, found {}", lowest, trimmed(typed)));
   }
-  if (product > kLargestCount) throw InputError(fmt::format("{} is too large", trim(typed)));
+  if (product > kLargestCount) throw InputError(fmt::format("{} is too large", trimmed(typed)));
   return static_cast<int64_t>(product);
 }
 

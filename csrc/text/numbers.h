@@ -14,6 +14,12 @@ double parse_number(std::string_view typed);
 // The same, above zero.
 double parse_positive(std::string_view typed);
 
+// The same, but as in a count, a comma before three digits groups thousands.
+double parse_grouped(std::string_view typed);
+
+// A finite number that may be a percentage: 0.9 or 90%.
+double parse_share(std::string_view typed);
+
 // A positive number that may end in K, M, B (or G) or T, in either case: 70B, 7e9, 1.8t.
 double parse_amount(std::string_view typed);
 

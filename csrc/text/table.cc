@@ -41,11 +41,6 @@ std::string styled(std::string_view text, Style style) {
   return std::string(kCodes[static_cast<size_t>(style)]).append(text).append("\x1b[0m");
 }
 
-std::string printable(std::string_view text) {
-  const bool has_control = std::ranges::any_of(text, [](unsigned char c) { return c < ' '; });
-  return has_control ? quote(text) : std::string(text);
-}
-
 void Table::add_header(Words cells) {
   for (std::string& cell : cells) cell = styled(cell, Style::kBold);
   add_row(std::move(cells));

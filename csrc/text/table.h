@@ -15,9 +15,6 @@ enum class Style : uint8_t { kBold, kDim, kRed, kYellow, kGreen };
 // Leaves the text plain unless stdout is a terminal that takes colour and NO_COLOR is unset.
 std::string styled(std::string_view text, Style style);
 
-// Text from a user's file, quoted if it holds control characters, which a terminal would obey.
-std::string printable(std::string_view text);
-
 class Table {
  public:
   // A letter for each column: `l` or `r`, the side that it is aligned to.

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "csrc/errors.h"
+
 namespace dlinspect {
 namespace {
 
@@ -50,12 +52,9 @@ std::string quote(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-std::string lowercase(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
-  }
-  return lower;
+std::string printable(std::string_view text) {
+  const bool has_control = std::ranges::any_of(text, [](unsigned char c) { return c < ' '; });
+  return has_control ? quote(text) : std::string(text);
 }
 
 std::string list_some(std::span<const std::string> items, size_t limit) {
@@ -95,6 +94,14 @@ std::string suggest(std::string_view found, std::span<const std::string> choices
   }
   if (best != nullptr) return fmt::format("did you mean {}?", quote(*best));
   return fmt::format("expected one of: {}", fmt::join(choices, ", "));
+}
+
+size_t parse_choice(std::string_view typed, std::span<const std::string_view> choices,
+                    std::string_view noun) {
+  const auto found = std::ranges::find(choices, lowercase(typed));
+  if (found != choices.end()) return found - choices.begin();
+  throw InputError(fmt::format("unknown {} {}; {}", noun, quote(typed),
+                               suggest(typed, Words(choices.begin(), choices.end()))));
 }
 
 }  // namespace dlinspect

@@ -21,8 +21,6 @@ constexpr std::string_view kNemoTime = "train_step_timing in s";
 constexpr std::array<std::string_view, 5> kDlloggerTimes = {kNemoTime, "took", "step_time",
                                                             "train_step_time", "iteration_time"};
 
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
 std::optional<double> number_in(std::string_view value) {
   value = unquoted(value);
   const std::optional<double> number = take_number(value);
@@ -83,7 +81,7 @@ std::string_view writer_of(std::string_view line) {
 // The number that ends the text, which may have spaces after it.
 std::optional<double> last_number(std::string_view text) {
   text = trimmed(text);
-  return number_in(text.substr(text.find_last_not_of("0123456789") + 1));
+  return number_in(text.substr(text.find_last_not_of(kDigits) + 1));
 }
 
 double batch_after(std::string_view line, std::string_view marker) {

@@ -6,13 +6,9 @@
 #include <optional>
 #include <string_view>
 
-namespace dlinspect::throughput {
+#include "csrc/text/strings.h"
 
-inline std::string_view trimmed(std::string_view text) {
-  while (!text.empty() && (text.front() == ' ' || text.front() == '\t')) text.remove_prefix(1);
-  while (!text.empty() && (text.back() == ' ' || text.back() == '\t')) text.remove_suffix(1);
-  return text;
-}
+namespace dlinspect::throughput {
 
 inline std::string_view unquoted(std::string_view text) {
   const bool is_quoted = text.size() >= 2 && text.front() == '"' && text.back() == '"';

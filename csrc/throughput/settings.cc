@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "csrc/model/fields.h"
+#include "csrc/config/fields.h"
 #include "csrc/throughput/scan.h"
 
 namespace dlinspect::throughput {
@@ -129,7 +129,7 @@ std::optional<int64_t> Settings::count(Setting setting) const {
   const std::string digits = text(setting);
   std::string_view rest = digits;
   const std::optional<double> value = take_number(rest);
-  const bool is_count = value && rest.empty() && *value >= 1 && *value <= model::kLargestSize;
+  const bool is_count = value && rest.empty() && *value >= 1 && *value <= config::kLargestSize;
   return is_count ? std::optional(std::llround(*value)) : std::nullopt;
 }
 

@@ -257,12 +257,6 @@ Utilisation find_utilisation(const Log& log, const Given& given) {
   return Calculation(log, given).run();
 }
 
-double parse_grouped(std::string_view typed) {
-  const bool is_whole = typed.find(',') != std::string_view::npos &&
-                        typed.find_first_not_of("0123456789,") == std::string_view::npos;
-  return is_whole ? static_cast<double>(parse_count(typed)) : parse_positive(typed);
-}
-
 double parse_peak(std::string_view typed) {
   constexpr double kMostTflops = 1e6;
   const double tflops = parse_grouped(typed);
@@ -276,10 +270,8 @@ double parse_peak(std::string_view typed) {
 std::string above_peak_warning(double mfu) {
   return fmt::format(
       "an MFU of {} is over 100%, which is impossible. Likely causes: too few accelerators, a "
-      "batch "
-      "or a rate that is not in sequences, the wrong model, all of an MoE's experts counted, or "
-      "FP8 "
-      "against a 16-bit peak",
+      "batch or a rate that is not in sequences, the wrong model, all of an MoE's experts counted, "
+      "or FP8 against a 16-bit peak",
       format_percent(mfu));
 }
 

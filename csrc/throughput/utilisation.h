@@ -50,10 +50,6 @@ struct Utilisation {
 // Throws InputError if a model or an accelerator is given, and MFU still cannot be computed.
 Utilisation find_utilisation(const Log& log, const Given& given);
 
-// A number above 0 in which, as in a count, a comma before three digits groups thousands. Throws
-// InputError.
-double parse_grouped(std::string_view typed);
-
 // A peak as typed in TFLOP/s, in FLOP/s. Throws InputError.
 double parse_peak(std::string_view typed);
 

@@ -110,8 +110,7 @@ std::optional<int64_t> worker_number(const JsonValue& metadata) {
     if (const auto number = leading_number(name.substr(found + role.size()))) return number;
   }
   const std::string_view tail = name.substr(name.rfind('-') + 1);
-  const bool is_ordinal = tail.find_first_not_of("0123456789") == std::string_view::npos;
-  return is_ordinal ? leading_number(tail) : std::nullopt;
+  return is_digits(tail) ? leading_number(tail) : std::nullopt;
 }
 
 Pod read_pod(const JsonValue& json) {

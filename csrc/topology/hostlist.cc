@@ -11,7 +11,6 @@
 namespace dlinspect::topology {
 namespace {
 
-constexpr std::string_view kDigits = "0123456789";
 constexpr size_t kMostDigits = 18;
 constexpr size_t kLongestName = 253;  // as in DNS
 
@@ -51,8 +50,7 @@ Range parse_range(std::string_view text, std::string_view entry) {
   const std::string first(text.substr(0, dash));
   const std::string last(dash == std::string_view::npos ? text : text.substr(dash + 1));
   const auto is_number = [](const std::string& digits) {
-    return !digits.empty() && digits.size() <= kMostDigits &&
-           digits.find_first_not_of(kDigits) == std::string::npos;
+    return is_digits(digits) && digits.size() <= kMostDigits;
   };
   if (!is_number(first) || !is_number(last) || std::stoll(first) > std::stoll(last)) {
     throw InputError(excerpt(text) + " in " + excerpt(entry) +
@@ -122,31 +120,6 @@ std::pair<std::string, std::string> split_number(const std::string& name) {
   return {name.substr(0, start), name.substr(start)};
 }
 
-Words split_words(std::string_view line) {
-  constexpr std::string_view kNoBreakSpace = "\xC2\xA0";  // comes with text copied from the web
-  Words words;
-  bool in_brackets = false;
-  bool after_space = false;
-  const auto joins = [](char c) { return c == '=' || c == ','; };
-  for (size_t at = 0; at < line.size(); ++at) {
-    const char c = line[at];
-    const bool is_wide_space = line.substr(at).starts_with(kNoBreakSpace);
-    if (is_wide_space) ++at;
-    if (is_wide_space || c == ' ' || c == '\t') {
-      after_space = true;
-    } else if (c != '"' && c != '\'') {
-      if (words.empty() ||
-          (after_space && !in_brackets && !joins(c) && !joins(words.back().back()))) {
-        words.emplace_back();
-      }
-      words.back() += c;
-      after_space = false;
-      if (c == '[' || c == ']') in_brackets = c == '[';
-    }
-  }
-  return words;
-}
-
 }  // namespace
 
 Words Hostlists::expand(std::string_view list) {
@@ -190,27 +163,6 @@ std::string compress_hostlist(const Words& names) {
     list.back() = ']';
   }
   return list;
-}
-
-void for_each_line(std::string_view text, const std::string& file,
-                   const std::function<void(const Words&, const std::string& where)>& take) {
-  for (size_t number = 1; !text.empty();) {
-    const std::string where = file + ':' + std::to_string(number);
-    std::string joined;
-    for (bool goes_on = true; goes_on && !text.empty(); ++number) {
-      std::string_view line = text.substr(0, text.find('\n'));
-      text.remove_prefix(std::min(text.size(), line.size() + 1));
-      line = line.substr(0, line.find('#'));
-      line = line.substr(0, line.find_last_not_of(" \t") + 1);
-      goes_on = line.ends_with('\\');
-      joined += line.substr(0, line.size() - (goes_on ? 1 : 0));
-    }
-    try {
-      if (const Words words = split_words(joined); !words.empty()) take(words, where);
-    } catch (const InputError& error) {
-      throw InputError(where + ": " + error.what());
-    }
-  }
 }
 
 }  // namespace dlinspect::topology

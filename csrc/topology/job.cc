@@ -7,6 +7,7 @@
 #include "csrc/errors.h"
 #include "csrc/text/text_file.h"
 #include "csrc/topology/hostlist.h"
+#include "csrc/topology/word_lines.h"
 
 namespace dlinspect::topology {
 namespace {

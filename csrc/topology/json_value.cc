@@ -9,12 +9,10 @@
 #include <utility>
 
 #include "csrc/errors.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::topology {
 namespace {
-
-using Json = nlohmann::json;
 
 // Lets us see how far the parser has read, which it does not tell.
 class Source : public std::streambuf {
@@ -48,7 +46,7 @@ class Builder {
   bool number_unsigned(uint64_t value) { return add(std::to_string(value)); }
   bool number_float(double /*value*/, const std::string& text) { return add(text); }
   bool string(const std::string& text) { return add(text); }
-  bool binary(const Json::binary_t& /*bytes*/) { return add(""); }
+  bool binary(const nlohmann::json::binary_t& /*bytes*/) { return add(""); }
   bool start_object(size_t /*size*/) { return open(); }
   bool start_array(size_t /*size*/) { return open(); }
   bool end_object() { return close(); }
@@ -122,7 +120,8 @@ std::vector<JsonValue> parse_json(std::string_view text, const std::string& file
   std::istream stream(&source);
   Builder builder(source, file);
   do {
-    Json::sax_parse(stream, &builder, Json::input_format_t::json, /*strict=*/false);
+    nlohmann::json::sax_parse(stream, &builder, nlohmann::json::input_format_t::json,
+                              /*strict=*/false);
   } while (!(stream >> std::ws).eof());
   return builder.take_documents();
 }

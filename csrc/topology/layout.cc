@@ -50,9 +50,8 @@ std::vector<Axis> parse_order(std::string_view typed) {
   Words names;
   for (const Axis axis : kAxes) names.push_back(axis_name(axis));
   std::vector<Axis> order;
-  for (size_t start = 0; start <= typed.size();) {
-    const size_t end = std::min(typed.find_first_of("-,", start), typed.size());
-    const std::string name = lowercase(typed.substr(start, end - start));
+  for_each_part(typed, "-,", [&](std::string_view part) {
+    const std::string name = lowercase(part);
     const auto known = std::find(names.begin(), names.end(), name);
     const auto axis = static_cast<Axis>(known - names.begin());
     if (known == names.end() || std::count(order.begin(), order.end(), axis) > 0) {
@@ -60,8 +59,7 @@ std::vector<Axis> parse_order(std::string_view typed) {
                        "; write an order like tp-cp-ep-dp-pp");
     }
     order.push_back(axis);
-    start = end + 1;
-  }
+  });
   return order;
 }
 

@@ -1,5 +1,8 @@
 #include "csrc/topology/picture.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -13,12 +16,6 @@
 namespace dlinspect::topology {
 namespace {
 
-std::string joined(const Words& parts, std::string_view between) {
-  std::string text;
-  for (const std::string& part : parts) text.append(text.empty() ? "" : between).append(part);
-  return text;
-}
-
 std::string dot_string(const Words& lines) {
   Words escaped;
   for (const std::string& line : lines) {
@@ -29,7 +26,7 @@ std::string dot_string(const Words& lines) {
       if (c == '&') text += "amp;";
     }
   }
-  return '"' + joined(escaped, "\\n") + '"';
+  return fmt::format("\"{}\"", fmt::join(escaped, "\\n"));
 }
 
 std::string switch_title(const Switch& box) {
@@ -142,7 +139,7 @@ std::string colour_of(int number) {
   for (int channel = 0; channel < 3; ++channel) {
     const double wave = std::cos(2 * std::numbers::pi * (turn - channel / 3.0));
     const int level = static_cast<int>(165 + 14 * (number % 3) + 60 * wave);
-    for (const int digit : {level / 16, level % 16}) colour += "0123456789abcdef"[digit];
+    colour += fmt::format("{:02x}", level);
   }
   return colour;
 }

@@ -1,13 +1,13 @@
 #include "csrc/topology/placement.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <set>
 #include <utility>
 
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 #include "csrc/topology/assign.h"
 #include "csrc/topology/hostlist.h"
 
@@ -45,11 +45,7 @@ void warn_of_tensor_groups_without_nvlink(const Network& network, const Placemen
   }
 }
 
-std::string two_decimals(double value) {
-  std::array<char, 32> text{};
-  return {text.data(),
-          std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed, 2).ptr};
-}
+std::string two_decimals(double value) { return fmt::format("{:.2f}", value); }
 
 std::string per_hop(int64_t cost, int64_t hops) { return two_decimals(mean_per_hop(cost, hops)); }
 

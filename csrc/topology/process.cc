@@ -9,24 +9,18 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstring>
-#include <ctime>
 #include <system_error>
 #include <utility>
 
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::topology {
 namespace {
-
-double now_s() {
-  timespec time{};
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
 
 struct Pipe {
   Pipe() {
@@ -88,7 +82,9 @@ class Child {
   // login helper that it left behind may hold open.
   bool wait(double timeout_s) {
     constexpr int kPollMs = 10;
-    for (const double deadline = now_s() + timeout_s; now_s() < deadline;) {
+    using Clock = std::chrono::steady_clock;
+    const std::chrono::duration<double> timeout(timeout_s);
+    for (const auto start = Clock::now(); Clock::now() - start < timeout;) {
       std::array<pollfd, 2> pipes = {{{out.ends[0], POLLIN, 0}, {err.ends[0], POLLIN, 0}}};
       if (poll(pipes.data(), pipes.size(), has_ended_ ? 0 : kPollMs) == 0 && has_ended_)
         return true;

@@ -6,7 +6,7 @@
 
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 #include "csrc/topology/hostlist.h"
 #include "csrc/topology/job.h"
 

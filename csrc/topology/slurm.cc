@@ -8,6 +8,7 @@
 #include "csrc/errors.h"
 #include "csrc/text/numbers.h"
 #include "csrc/topology/hostlist.h"
+#include "csrc/topology/word_lines.h"
 
 namespace dlinspect::topology {
 namespace {

@@ -8,7 +8,7 @@
 #include "csrc/record/reader.h"
 #include "csrc/record/run_folder.h"
 #include "csrc/text/numbers.h"
-#include "csrc/text/table.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::topology {
 namespace {

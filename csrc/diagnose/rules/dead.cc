@@ -125,8 +125,7 @@ void add_dead_outputs(const Flow& flow, std::vector<Symptom>& symptoms) {
     }
     symptom.finding.next_step =
         "If this is a ReLU, its input stays below zero: check the bias and the learning rate of "
-        "the "
-        "layer before it. Otherwise look for a zero weight, scale or mask.";
+        "the layer before it. Otherwise look for a zero weight, scale or mask.";
   }
 }
 

@@ -7,7 +7,6 @@
 #include <set>
 #include <tuple>
 
-#include "csrc/diagnose/rules/levels.h"
 #include "csrc/diagnose/scalars.h"
 
 namespace dlinspect::diagnose {

@@ -169,3 +169,24 @@ def test_bad_places_are_refused(flags, expected):
     before = record.read_text()
     assert expected in refusal("report", "run", *flags.split())
     assert record.read_text() == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "report run --html",
+        "report run --precision-config",
+        "topoviz --topology t.conf --html",
+        "topoviz --topology t.conf --dot",
+        "topoassign --topology t.conf -t 8 -p 1 -d 1 --hostfile",
+        "topoassign --topology t.conf -t 8 -p 1 -d 1 --rankfile",
+        "topoassign --topology t.conf -t 8 -p 1 -d 1 --exclude-file",
+        "topoassign --topology t.conf -t 8 -p 1 -d 1 --hosts",
+        "sps2mfu -s 1 -l 8 -m 7b -n 8 -t 312 --hardware",
+    ],
+)
+def test_an_empty_path_is_not_taken_for_none(command):
+    write_run("run", [line(0, slot("x", rms=1))])
+    Path("t.conf").write_text("SwitchName=s Nodes=a")
+    words = command.split()
+    assert refusal(*words, "").startswith(f"{words[-1]}: is empty")

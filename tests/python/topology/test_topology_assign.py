@@ -163,6 +163,8 @@ def test_hostfiles_and_rank_files():
         assert json_of(job.replace("assign", "eval --hosts out"))["hosts"] == ["a", "b"]
     assert text_of(job).endswith("\n\na\nb\n")
     assert "no/out: cannot be written" in error_of(f"{job} --hostfile no/out")
+    assert "does not exist" in error_of(f"{job} --hostfile half --rankfile no/out")
+    assert not Path("half").exists()
     assert "No space left" in error_of(f"{job} --hostfile /dev/full")
     write("t.conf", [node("a\nb", ["leaf"]), node("c", ["leaf"])])
     assert 'host "a\\nb" cannot be written' in error_of(f"{job} --hostfile out")

@@ -163,6 +163,7 @@ def test_a_browser_traces_finds_and_explains():
         "topoviz --dot link",
         "topoviz -o new --dot ./new",
         "topoviz --hosts hosts -o hosts",
+        "topoviz --stragglers . -o verdicts-0000.jsonl",
         "topoassign --hostfile new --rankfile new",
         "topoassign --hosts hosts --hostfile ./hosts",
     ],
@@ -170,6 +171,7 @@ def test_a_browser_traces_finds_and_explains():
 def test_no_output_replaces_an_input_or_another_output(line):
     write_job(TWO_LEAVES, "abcd")
     Path("link").symlink_to("t.conf")
+    Path("verdicts-0000.jsonl").touch()
     before = {file: file.read_text() for file in Path().iterdir()}
     assert "would overwrite" in error_of(f"{line} --topology t.conf -t 8 -p 1 -d 4")
     assert {file: file.read_text() for file in Path().iterdir()} == before

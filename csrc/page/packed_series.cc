@@ -1,4 +1,4 @@
-#include "csrc/page/encoding.h"
+#include "csrc/page/packed_series.h"
 
 #include <algorithm>
 #include <bit>
@@ -27,16 +27,16 @@ void append_leb128(std::string& bytes, uint64_t number) {
 }
 
 std::string base64(std::string_view bytes) {
-  constexpr std::string_view kDigits =
+  constexpr std::string_view kAlphabet =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string text;
   uint32_t pending = 0;
   int bits = 0;
   for (const unsigned char byte : bytes) {
     pending = pending << 8 | byte;
-    for (bits += 8; bits >= 6; bits -= 6) text += kDigits[pending >> (bits - 6) & 63];
+    for (bits += 8; bits >= 6; bits -= 6) text += kAlphabet[pending >> (bits - 6) & 63];
   }
-  if (bits > 0) text += kDigits[pending << (6 - bits) & 63];
+  if (bits > 0) text += kAlphabet[pending << (6 - bits) & 63];
   return text;
 }
 

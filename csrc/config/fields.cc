@@ -1,10 +1,10 @@
-#include "csrc/model/fields.h"
+#include "csrc/config/fields.h"
 
 #include <fmt/format.h>
 
 #include "csrc/text/numbers.h"
 
-namespace dlinspect::model {
+namespace dlinspect::config {
 
 const Node* optional_field(const Node& map, std::string_view key) {
   const Node* field = map.find(key);
@@ -53,4 +53,4 @@ std::string name_key(std::string_view name) {
   return key;
 }
 
-}  // namespace dlinspect::model
+}  // namespace dlinspect::config

@@ -1,4 +1,4 @@
-// Reads the fields of model, hardware and plan files. All of these throw ConfigError.
+// Reads the fields of a mapping: a recipe's, a model's, a plan's. All of these throw ConfigError.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +8,7 @@
 #include "csrc/config/node.h"
 #include "csrc/errors.h"
 
-namespace dlinspect::model {
-
-using config::Node;
+namespace dlinspect::config {
 
 // Far above any real size, and low enough that products of two cannot overflow.
 inline constexpr int64_t kLargestSize = int64_t{1} << 30;
@@ -42,4 +40,4 @@ bool flag_or(const Node& map, std::string_view key, bool absent);
 // What is left of a name without its case, spaces, dashes and underscores.
 std::string name_key(std::string_view name);
 
-}  // namespace dlinspect::model
+}  // namespace dlinspect::config
