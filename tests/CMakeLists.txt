@@ -16,14 +16,17 @@ sources_in(kernel_tests kernels)
 add_cpp_test(kernel_tests
   SOURCES ${kernel_tests} LIBRARIES dlinspect_cpu hwy::hwy Threads::Threads OPTIONS -O2)
 
-sources_in(core_tests csrc)
-add_cpp_test(core_tests SOURCES ${core_tests} LIBRARIES dlinspect_core OPTIONS -O0)
+# GoogleTest's headers take longer to compile than most of these files, so they are all one unit.
+function(core_test_sources variable)
+  file(GLOB files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/csrc/*/*_test.cc)
+  set_source_files_properties(${files} PROPERTIES UNITY_GROUP tests)
+  list(FILTER files EXCLUDE REGEX "/cuda_[^/]*$")  # cupti_tests brings it, if it can run
+  set(${variable} ${files} PARENT_SCOPE)
+endfunction()
 
-file(GLOB subjects CONFIGURE_DEPENDS csrc/*/CMakeLists.txt)
-foreach(subject IN LISTS subjects)
-  cmake_path(GET subject PARENT_PATH folder)
-  add_subdirectory(${folder})
-endforeach()
+add_subdirectory(csrc/straggler)
+core_test_sources(core_tests)
+add_cpp_test(core_tests SOURCES ${core_tests} LIBRARIES dlinspect_core cupti_tests OPTIONS -O0)
 
 add_subdirectory(fuzz)
 add_subdirectory(sanitized)

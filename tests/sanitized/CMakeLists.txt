@@ -22,15 +22,16 @@ set(thread -fsanitize=thread)
 get_target_property(folders dlinspect_core SOURCES)
 list(TRANSFORM folders REPLACE "^.*/(csrc/.*)/[^/]*$" "../../\\1")
 list(REMOVE_DUPLICATES folders)
-sources_in(core ${folders} ../csrc)
-# The one test that is left out takes a minute without optimisation.
-add_sanitized_test(core_tests_address LIBRARY dlinspect_core OPTIONS ${address} -O0
-  FILTER -Walker.SharingAtEveryLevel*
-  SOURCES ${core} ../csrc/straggler/scores_test.cc ../csrc/straggler/steps_test.cc)
+sources_in(core ${folders})
+core_test_sources(core_tests)
+add_sanitized_test(core_tests_address LIBRARY dlinspect_core OPTIONS ${address} -O0 FILTER *
+  SOURCES ${core} ${core_tests})
+target_link_libraries(core_tests_address PRIVATE cupti_tests)
 
-list(FILTER core INCLUDE REGEX "/csrc/record/|/writer_test.cc$")
+list(FILTER core INCLUDE REGEX "/csrc/record/[^/]*$")
+list(FILTER core_tests INCLUDE REGEX "/(parse|steps|writer)_test.cc$")
 add_sanitized_test(core_tests_thread LIBRARY dlinspect_core OPTIONS ${thread} -O0
-  FILTER Writing.*:LiveTimeline.* SOURCES ${core} ../csrc/straggler/steps_test.cc)
+  FILTER Writing.*:Reader.*:LiveTimeline.* SOURCES ${core} ${core_tests})
 
 # Highway compiles each of these several times, by including it, so they are in no unit.
 file(GLOB kernels CONFIGURE_DEPENDS ../../kernels/cpu/*.cc)

@@ -1,5 +1,5 @@
-add_cpp_test(straggler_tests
-  SOURCES scores_test.cc steps_test.cc LIBRARIES dlinspect_core OPTIONS -O0)
+# Adds the tests of the CUPTI client to the program that links it.
+add_library(cupti_tests INTERFACE)
 
 # The stand-in is built from CUPTI's own header: the toolkit's, or the one that PyTorch's wheel brings.
 file(GLOB wheel_includes ${TORCH_ROOT}/../nvidia/cu*/include)
@@ -14,6 +14,6 @@ endif()
 add_library(cupti_stand_in MODULE cuda_cupti_stand_in.cc)
 target_include_directories(cupti_stand_in SYSTEM PRIVATE ${CUPTI_INCLUDE_DIR})
 target_link_libraries(cupti_stand_in PRIVATE dlinspect_common CUDA::toolkit)
-target_sources(straggler_tests PRIVATE cuda_cupti_test.cc)
-target_compile_definitions(straggler_tests PRIVATE CUPTI_STAND_IN="$<TARGET_FILE:cupti_stand_in>")
-add_dependencies(straggler_tests cupti_stand_in)
+target_sources(cupti_tests INTERFACE cuda_cupti_test.cc)
+target_compile_definitions(cupti_tests INTERFACE CUPTI_STAND_IN="$<TARGET_FILE:cupti_stand_in>")
+add_dependencies(cupti_tests cupti_stand_in)

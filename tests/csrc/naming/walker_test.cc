@@ -1,9 +1,9 @@
+#include "csrc/naming/walker.h"
+
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <deque>
-
-#include "csrc/naming/walker.h"
 
 namespace dlinspect::naming {
 namespace {

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <functional>
 
-#include "tests/csrc/report/chain.h"
+#include "tests/csrc/diagnose/chain.h"
 
 namespace dlinspect::diagnose {
 namespace {

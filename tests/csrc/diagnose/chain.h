@@ -9,7 +9,7 @@
 #include <random>
 
 #include "csrc/diagnose/report.h"
-#include "tests/csrc/scratch_folder.h"
+#include "tests/csrc/record/scratch_folder.h"
 
 namespace dlinspect::diagnose {
 

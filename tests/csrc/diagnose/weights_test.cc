@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tests/csrc/report/chain.h"
+#include "tests/csrc/diagnose/chain.h"
 
 namespace dlinspect::diagnose {
 namespace {

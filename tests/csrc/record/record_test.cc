@@ -9,7 +9,7 @@
 #include "csrc/record/record_file.h"
 #include "csrc/record/run_folder.h"
 #include "kernels/common/host_device.h"
-#include "tests/csrc/scratch_folder.h"
+#include "tests/csrc/record/scratch_folder.h"
 
 namespace dlinspect::record {
 namespace {

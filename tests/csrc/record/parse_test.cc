@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "tests/csrc/scratch_folder.h"
+#include "tests/csrc/record/scratch_folder.h"
 
 namespace dlinspect::record {
 namespace {
