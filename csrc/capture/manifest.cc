@@ -23,7 +23,7 @@ std::string format_manifest(const std::vector<ExportedSlot>& slots) {
 std::vector<ExportedSlot> parse_manifest(std::string_view text) {
   try {
     const nlohmann::json json = nlohmann::json::parse(text);
-    if (json.at("version").get<int>() > kManifestVersion) {
+    if (json.at("version").get<double>() > kManifestVersion) {
       throw InputError("the model was exported by a newer dlinspect; upgrade to read it");
     }
     return json.at("slots").get<std::vector<ExportedSlot>>();

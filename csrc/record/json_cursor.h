@@ -18,6 +18,13 @@ namespace dlinspect::record {
 
 struct DamagedLine : std::exception {};
 
+// The library's own conversion is undefined for a number that does not fit.
+inline int64_t parse_integer(const nlohmann::json& json) {
+  const auto wide = json.get<double>();
+  if (std::abs(wide) >= 0x1p63) throw DamagedLine();
+  return json.is_number_float() ? static_cast<int64_t>(wide) : json.get<int64_t>();
+}
+
 // Each call reads the next value. It throws DamagedLine or nlohmann::json::exception if that is
 // malformed or of another type.
 class JsonCursor {
@@ -75,9 +82,8 @@ class JsonCursor {
       return value;
     }
     // Such as a step of 7.0, or 1e-400.
-    const auto wide = tree().get<double>();
-    if (std::is_integral_v<Number> && std::abs(wide) >= 0x1p63) throw DamagedLine();
-    return static_cast<Number>(wide);
+    if constexpr (std::is_integral_v<Number>) return parse_integer(tree());
+    return tree().get<Number>();
   }
 
   nlohmann::json tree() { return nlohmann::json::parse(raw_value()); }

@@ -124,12 +124,12 @@ void parse_slot(JsonCursor& json, SlotRecord& slot) {
 Verdict parse_verdict(const Tree& json) {
   Verdict verdict;
   json.at("kind").get_to(verdict.kind);
-  if (json.contains("rank")) verdict.rank = json.at("rank").get<int64_t>();
+  if (json.contains("rank")) verdict.rank = parse_integer(json.at("rank"));
   verdict.node = json.value("node", "");
   verdict.phase = json.value("phase", "");
   verdict.slowdown = parse_number(json.at("slowdown"));
   verdict.lost_s_per_step = parse_number(json.at("lost_s_per_step"));
-  if (json.contains("group")) verdict.group = json.at("group").get<int64_t>();
+  if (json.contains("group")) verdict.group = parse_integer(json.at("group"));
   return verdict;
 }
 
@@ -143,15 +143,15 @@ PhaseSeconds parse_phases(const Tree& json) {
 
 Timing parse_timing(const Tree& json) {
   Timing timing;
-  json.at("ranks").get_to(timing.ranks);
-  json.at("steps").get_to(timing.steps);
-  json.at("ranks_per_band").get_to(timing.ranks_per_band);
+  timing.ranks = parse_integer(json.at("ranks"));
+  timing.steps = parse_integer(json.at("steps"));
+  timing.ranks_per_band = parse_integer(json.at("ranks_per_band"));
   timing.median_phase_s = parse_phases(json.at("median_phase_s"));
   for (const Tree& band : json.at("band_slowdowns")) {
     timing.band_slowdowns.push_back(parse_number(band));
   }
   for (const Tree& rank : json.at("slowest")) {
-    timing.slowest.push_back({rank.at("rank").get<int64_t>(), rank.at("node").get<std::string>(),
+    timing.slowest.push_back({parse_integer(rank.at("rank")), rank.at("node").get<std::string>(),
                               parse_number(rank.at("slowdown")), parse_phases(rank.at("phase_s"))});
   }
   return timing;
@@ -162,8 +162,10 @@ Origin parse_origin(const Tree& json) {
   json.at("layer").get_to(origin.layer);
   json.at("tensor").get_to(origin.tensor);
   origin.neighbour = json.value("neighbour", "");
-  if (json.contains("micro_batch")) origin.micro_batch = json.at("micro_batch").get<int64_t>();
-  json.at("precedence").get_to(origin.precedence);
+  if (json.contains("micro_batch")) origin.micro_batch = parse_integer(json.at("micro_batch"));
+  for (size_t i = 0; i < origin.precedence.size(); ++i) {
+    origin.precedence[i] = parse_integer(json.at("precedence").at(i));
+  }
   json.at("message").get_to(origin.message);
   json.at("next_step").get_to(origin.next_step);
   return origin;
@@ -227,12 +229,14 @@ std::optional<Header> parse_header(std::string_view line, const std::string& fil
   try {
     const Tree json = Tree::parse(line);
     if (json.at("format").get<std::string>() != kFormatName) return std::nullopt;
-    if (const auto version = json.at("version").get<int64_t>(); version > kFormatVersion) {
+    if (const auto version = parse_integer(json.at("version")); version > kFormatVersion) {
       throw InputError(fmt::format(
           "{}:1: the record has format version {}, and dlinspect {} reads up to {}; upgrade it",
           file, version, kVersion, kFormatVersion));
     }
-    return Header{json.at("start_step").get<int64_t>(), json.at("world_size").get<int64_t>()};
+    return Header{parse_integer(json.at("start_step")), parse_integer(json.at("world_size"))};
+  } catch (const DamagedLine&) {
+    return std::nullopt;
   } catch (const Tree::exception&) {
     return std::nullopt;
   }

@@ -49,6 +49,24 @@ TEST(Parse, WhatIsMalformedIsDamaged) {
   }
 }
 
+TEST(Parse, AnIntegerTooLargeToHoldIsDamage) {
+  const std::string header = format_header({0, 2});
+  ASSERT_TRUE(parse_header(header, "file"));
+  for (const std::string key : {"version", "start_step", "world_size"}) {
+    nlohmann::json json = nlohmann::json::parse(header);
+    json[key] = 1e30;
+    EXPECT_FALSE(parse_header(json.dump(), "file")) << key;
+  }
+  const auto verdict = [](const std::string& rank) {
+    return R"({"step":1,"time":2,"verdicts":[{"kind":"slow","slowdown":1,"lost_s_per_step":1,)"
+           R"("rank":)" +
+           rank + "}]}";
+  };
+  EXPECT_NE(as_written(verdict("3.0")), "damaged");
+  EXPECT_EQ(as_written(verdict("1e30")), "damaged");
+  EXPECT_EQ(as_written(verdict("18446744073709551615")), "damaged");
+}
+
 TEST(Parse, AGarbledLineIsTakenOnlyIfItIsJson) {
   std::mt19937 random(0);
   constexpr std::string_view kGarble = "{}[]\",:\\ -+.e0n\x01\xC3";
