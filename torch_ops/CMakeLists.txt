@@ -10,7 +10,7 @@ add_compile_options($<$<CONFIG:Release>:-O2>)
 set(link_options LINKER:--as-needed LINKER:--exclude-libs,ALL)
 
 # The ops and the C++ API: no Python, so that a LibTorch program can load it.
-sources_in(op_sources api ops straggler)
+sources_in(op_sources api ops)
 if(NOT DLINSPECT_HAS_CUDA)
   list(FILTER op_sources EXCLUDE REGEX "/cuda_[a-z_]*\\.cc$")
 endif()
@@ -23,7 +23,7 @@ if(DLINSPECT_HAS_CUDA)
   target_link_libraries(dlinspect_ops PRIVATE dlinspect_cuda torch::c10_cuda)
 endif()
 
-sources_in(module_sources bindings capture)
+sources_in(module_sources bindings capture straggler)
 Python_add_library(_C MODULE WITH_SOABI ${module_sources})
 target_link_libraries(_C PRIVATE
   dlinspect_core $<TARGET_NAME_IF_EXISTS:dlinspect_throughput> dlinspect_ops torch::torch_python)

@@ -181,7 +181,8 @@ Yardstick Judge::measure(Peers& peers, const Noise& pooled) const {
     }
     // A few ranks may agree by luck, so machines are taken to differ by a part of the noise.
     const double least_spread = yardstick.noise * std::sqrt(0.5 + 1.0 / reports);
-    yardstick.spread[window] = std::max(least_spread, is_pair ? 0 : 1.4826 * lower_median(levels));
+    yardstick.spread[window] =
+        std::max(least_spread, is_pair ? 0 : kMedianToDeviation * lower_median(levels));
     const double level = limit * yardstick.spread[window];
     // A pair's spread is only that guess, which much noise would take too far.
     yardstick.level_limit[window] =

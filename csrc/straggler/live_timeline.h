@@ -19,6 +19,11 @@ class LiveTimeline {
     timeline_.emplace(std::move(clock));
   }
 
+  bool is_running() {
+    const std::scoped_lock lock(mutex_);
+    return timeline_.has_value();
+  }
+
   void stop() {
     const std::scoped_lock lock(mutex_);
     timeline_.reset();

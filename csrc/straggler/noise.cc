@@ -15,7 +15,6 @@ double Noise::lower_bound() const {
 // they are clipped.
 double robust_deviation(std::vector<double>& magnitudes) {
   if (magnitudes.empty()) return 0;
-  constexpr double kMedianToDeviation = 1.4826;
   constexpr double kClippedAt = 2.5;
   constexpr double kVarianceLeft = 0.978;
   const double ceiling = kClippedAt * kMedianToDeviation * lower_median(magnitudes);

@@ -6,6 +6,9 @@
 
 namespace dlinspect::straggler {
 
+// From the median magnitude of normal values.
+inline constexpr double kMedianToDeviation = 1.4826;
+
 // A standard deviation, and how well it is known.
 struct Noise {
   double deviation = 0;

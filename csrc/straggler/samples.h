@@ -46,7 +46,6 @@ double lower_median(std::span<double> values);
 double upper_median(std::span<double> values);
 double median(std::span<double> values);
 
-// In the order of the Python enum `Statistic`.
 struct Summary {
   double min;
   double max;

@@ -117,6 +117,24 @@ size_t names_in(const std::optional<KernelSummaries>& summaries) {
 
 }  // namespace
 
+std::string_view name_of(GpuTiming timing) {
+  constexpr std::array<std::string_view, 3> kNames = {"none", "events", "cupti"};
+  return kNames[static_cast<size_t>(timing)];
+}
+
+std::vector<double> Scores::column(size_t index) const {
+  std::vector<double> values;
+  for (size_t at = index; at < table.size(); at += columns()) values.push_back(table[at]);
+  return values;
+}
+
+std::string_view Scores::status() const {
+  const std::vector<double> timed = column(kTimedSections);
+  const auto without_data = std::ranges::count(timed, 0.0);
+  if (without_data == 0) return "ok";
+  return without_data < std::ssize(timed) ? "partial data" : "no data";
+}
+
 struct Scorer::Roll {
   GpuTiming gpu_timing = GpuTiming::kCupti;
   bool has_new_sections = false;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct ScoreOptions {
 // The best that all ranks have.
 enum class GpuTiming : uint8_t { kNone, kEvents, kCupti };
 
+std::string_view name_of(GpuTiming timing);
+
 struct Scores {
   // The first columns of `table`. A relative and an individual score for each section follow.
   enum Column : uint8_t {
@@ -41,6 +44,12 @@ struct Scores {
   Words nodes;
 
   [[nodiscard]] size_t columns() const { return kFirstSection + 2 * sections.size(); }
+  [[nodiscard]] std::vector<double> column(size_t index) const;
+  [[nodiscard]] std::vector<double> section_column(size_t section, bool individual) const {
+    return column(kFirstSection + 2 * section + (individual ? 1 : 0));
+  }
+  // "ok", "partial data" if some of the rows' ranks timed no section, or "no data" if none did.
+  [[nodiscard]] std::string_view status() const;
 };
 
 class Scorer {

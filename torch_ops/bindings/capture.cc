@@ -85,6 +85,7 @@ void bind_capture(py::module_& module) {
       .def("note_scalars", &Capture::note_scalars, without_gil)
       .def("note_skip", &Capture::note_skip, without_gil)
       .def("log", &Capture::log, without_gil)
+      .def("check_alarm_at_end", &Capture::check_alarm_at_end, without_gil)
       .def("take_alarm", [](Capture& self) { return alarm_of(self.take_alarm()); })
       .def("flush", &Capture::flush, py::arg("is_last") = false, without_gil)
       .def(

@@ -47,7 +47,17 @@ std::pair<bool, bool> parts_due(const DumpRequest& dump, int64_t step) {
   return parts;
 }
 
+py::tuple tensors_of(config::Gemm gemm) {
+  const auto& [first, second, result] = precision::kGemmTensors[static_cast<size_t>(gemm)];
+  return py::make_tuple(name_of(first), name_of(second), name_of(result));
+}
+
 void bind_casts(py::module_& module) {
+  using enum config::Gemm;
+  module.attr("GEMMS") = py::tuple(py::cast(config::kGemmNames));
+  module.attr("GEMM_TENSORS") =
+      py::make_tuple(tensors_of(kFprop), tensors_of(kDgrad), tensors_of(kWgrad));
+
   py::class_<CastSpec>(module, "Cast")
       .def("__bool__", &CastSpec::operator bool)
       .def_property_readonly("key", &CastSpec::key)

@@ -43,7 +43,7 @@ Meter make_meter(std::optional<Transformer> shape, const std::string& attention,
                 replicas, window});
 }
 
-void bind(py::module_& module) {
+void bind_throughput(py::module_& module) {
   const py::class_<Transformer> transformer(module, "Transformer");
   py::class_<Reading>(module, "Reading")
       .def_readonly("step_s", &Reading::step_s)
@@ -61,7 +61,7 @@ void bind(py::module_& module) {
   module.def("above_peak_warning", &throughput::above_peak_warning);
 }
 
-const Submodule kSubmodule("throughput", bind);
+const Submodule kThroughputSubmodule("throughput", bind_throughput);
 
 }  // namespace
 }  // namespace dlinspect::bindings

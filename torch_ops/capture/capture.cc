@@ -167,6 +167,14 @@ bool Capture::end_step(const std::optional<at::Tensor>& loss_scale) {
   return changes;
 }
 
+void Capture::check_alarm_at_end() {
+  const std::optional<Alarm> alarm = std::exchange(alarm_, std::nullopt);
+  if (!alarm) return;
+  flush(/*is_last=*/false);
+  auto rung = alarm->check_at_end(*lookout_);
+  if (!rung_alarm_) rung_alarm_ = std::move(rung);
+}
+
 void Capture::log(std::string name, const at::Tensor& value, int64_t step) {
   if (step == step_) {
     scalars_.add(std::move(name), value);

@@ -64,6 +64,9 @@ class Capture {
   // With a group it is collective if anything is to be written.
   bool end_step(const std::optional<at::Tensor>& loss_scale);
 
+  // Gives the alarm its last chance, when all ranks have ended their last step.
+  void check_alarm_at_end();
+
   // The origin for which all ranks' alarms have gone off, once.
   std::optional<record::StepRecord> take_alarm() {
     return std::exchange(rung_alarm_, std::nullopt);

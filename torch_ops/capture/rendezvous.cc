@@ -20,15 +20,24 @@ using namespace std::chrono_literals;
 constexpr auto kQuietWait = 30s;
 constexpr auto kFarewellWait = 10s;
 
+int64_t count_meetings(const std::string& group_name, int64_t more) {
+  const auto group = c10d::resolve_process_group(group_name);
+  return group->getStore()->add(fmt::format("dlinspect/rank{}", group->getRank()), more);
+}
+
 class Meeting {
  public:
-  explicit Meeting(const std::string& group_name) {
+  Meeting(const std::string& group_name, const std::string& name) {
     const auto group = c10d::resolve_process_group(group_name);
     store_ = group->getStore();
     rank_ = group->getRank();
     size_ = group->getSize();
-    // Each rank's nth attach meets the others' nth.
-    prefix_ = fmt::format("dlinspect/{}/", store_->add(fmt::format("dlinspect/rank{}", rank_), 1));
+    prefix_ = fmt::format("dlinspect/{}/", name);
+  }
+
+  // Each rank's nth attach meets the others' nth.
+  static Meeting next(const std::string& group_name) {
+    return {group_name, std::to_string(count_meetings(group_name, 1))};
   }
 
   [[nodiscard]] bool presides() const { return rank_ == 0; }
@@ -38,18 +47,35 @@ class Meeting {
     const std::string bytes = serialize(offer);
     const std::string key = fmt::format("offer{:x}", std::hash<std::string>()(bytes));
     if (store_->add(prefix_ + key + "/makers", 1) == 1) set(key, bytes);
-    set(rank_key(rank_), key);
+    arrive(key);
+  }
+
+  void arrive(const std::string& note) {
+    set(rank_key(rank_), note);
     if (store_->add(prefix_ + "arrivals", 1) == size_) set("all_arrived", "yes");
   }
 
-  std::vector<std::pair<int64_t, Offer>> distinct_offers() {
+  // Once all have arrived.
+  Words notes() {
     Words keys;
     for (int rank = 0; rank < size_; ++rank) keys.push_back(prefix_ + rank_key(rank));
+    Words notes;
+    for (const std::vector<uint8_t>& bytes : store_->multiGet(keys)) {
+      notes.emplace_back(bytes.begin(), bytes.end());
+    }
+    return notes;
+  }
+
+  // Returns the first proposal that any rank has made, none of which may be empty.
+  std::string propose(const std::string& key, const std::string& proposal) {
+    return store_->compareSet(prefix_ + key, std::string(), proposal);
+  }
+
+  std::vector<std::pair<int64_t, Offer>> distinct_offers() {
     std::vector<std::pair<int64_t, Offer>> offers;
     std::set<std::string> seen;
     int64_t rank = 0;
-    for (const std::vector<uint8_t>& bytes : store_->multiGet(keys)) {
-      const std::string key(bytes.begin(), bytes.end());
+    for (const std::string& key : notes()) {
       if (seen.insert(key).second) offers.emplace_back(rank, parse_offer(get(key)));
       ++rank;
     }
@@ -86,8 +112,12 @@ class Meeting {
 
   void announce(const Decision& decision) {
     set("decision", serialize(decision));
-    // This process may host the store, and may well exit on the error that it has just announced.
-    if (!decision.error.empty() && !leave()) wait_for("all_left", kFarewellWait);
+    if (!decision.error.empty()) leave_last();
+  }
+
+  // For the first rank, whose process may host the store and be about to exit.
+  void leave_last() {
+    if (!leave()) wait_for("all_left", kFarewellWait);
   }
 
   // Returns whether this rank was the last.
@@ -139,7 +169,7 @@ Decision preside(Meeting& meeting, const Rendezvous& rendezvous) {
 }  // namespace
 
 Decision agree(const Rendezvous& rendezvous, const Offer& offer) {
-  Meeting meeting(rendezvous.group_name);
+  Meeting meeting = Meeting::next(rendezvous.group_name);
   meeting.post(offer);
   Decision decision;
   if (meeting.presides()) {
@@ -155,8 +185,27 @@ Decision agree(const Rendezvous& rendezvous, const Offer& offer) {
   return decision;
 }
 
+int64_t latest_meeting(const std::string& group_name) { return count_meetings(group_name, 0); }
+
+// A rank that tires of waiting proposes the empty result. The store keeps only the first proposal,
+// so the ranks agree however late each one is.
+std::string adjourn(const std::string& group_name, int64_t meeting, const std::string& note,
+                    const std::function<std::string(const Words& notes)>& conclude) {
+  Meeting end(group_name, fmt::format("{}/end", meeting));
+  end.arrive(note);
+  const bool is_met = end.wait_for(end.presides() ? "all_arrived" : "result", kFarewellWait);
+  const bool concludes = end.presides() && is_met;
+  const std::string result = end.propose("result", "=" + (concludes ? conclude(end.notes()) : ""));
+  if (concludes) {
+    end.leave_last();
+  } else {
+    end.leave();
+  }
+  return result.substr(1);
+}
+
 void withdraw(const std::string& group_name, const std::string& error) {
-  Meeting meeting(group_name);
+  Meeting meeting = Meeting::next(group_name);
   Offer offer;
   offer.error = error;
   if (meeting.presides()) {

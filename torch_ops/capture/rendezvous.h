@@ -7,6 +7,7 @@
 #include <string>
 
 #include "csrc/capture/agreement.h"
+#include "csrc/text/words.h"
 
 namespace dlinspect::capture {
 
@@ -20,6 +21,15 @@ struct Rendezvous {
 
 // Returns the same on every rank, or throws on every rank.
 Decision agree(const Rendezvous& rendezvous, const Offer& offer);
+
+// The number of this rank's latest `agree`, which is the same on all ranks.
+int64_t latest_meeting(const std::string& group_name);
+
+// Ends what that `agree` began. The first rank makes a result of every rank's `note`, and all get
+// it. If any rank is not there within seconds, all get an empty one: it may have failed, or be
+// waiting for this rank in a collective.
+std::string adjourn(const std::string& group_name, int64_t meeting, const std::string& note,
+                    const std::function<std::string(const Words& notes)>& conclude);
 
 // For a rank that cannot attach: makes `agree` throw on the others.
 void withdraw(const std::string& group_name, const std::string& error);

@@ -1,6 +1,5 @@
 """`attach`: checks its arguments, agrees with the other ranks, and only then touches the model."""
 
-import operator
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dlinspect import _arguments
 from dlinspect._alarm import OnNonFinite, alarm_handler
 from dlinspect._config import ConfigSource, load_config, load_plugins, load_recipe
 from dlinspect._errors import warn
@@ -19,16 +19,6 @@ from dlinspect._ranks import Ranks
 from dlinspect._sinks import sink_for
 from dlinspect._step_hooks import unwrap_optimizer
 from dlinspect._watch import Watch, require_hookable
-
-
-def _checked_step(start_step: Any) -> int:
-    try:
-        step = operator.index(start_step)
-    except TypeError:
-        raise TypeError(f"start_step is {start_step!r}; pass a whole number") from None
-    if not 0 <= step < 2**62:
-        raise ValueError(f"start_step is {step}; pass 0 for a new run, or the step to resume at")
-    return step
 
 
 def _on_delay(notice: str) -> None:
@@ -76,7 +66,7 @@ def attach(
         feature_dirs: A folder of plug-in features, or a list of folders.
         on_nonfinite: What the first NaN or infinity does: "warn", "ignore", "raise" a
             NonFiniteError, or call a function with one. The last two happen on all ranks together,
-            at the next step that is written.
+            at the next step that is written, or else in `close`.
         sync: Checks before every update instead, at the price of one sync and one collective.
     """
     ranks = Ranks(group, merge)
@@ -96,7 +86,7 @@ def attach(
 
         options = native.CaptureOptions()
         options.log_dir = Path(log_dir).expanduser()
-        options.start_step = _checked_step(start_step)
+        options.start_step = _arguments.start_step(start_step)
         options.has_loggers = bool(sinks)
         options.per_rank = bool(per_rank)
         options.on_delay = _on_delay

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -33,8 +34,12 @@ class _Ending:
         self._guards = HookGuards()
         self._owner = os.getpid()
 
+    def is_ours(self) -> bool:
+        """Not in a forked child, which must leave the record and the other ranks alone."""
+        return os.getpid() == self._owner
+
     def __call__(self) -> None:
-        if os.getpid() != self._owner:
+        if not self.is_ours():
             return
         self._watch.remove()
         self._guards.remove()
@@ -138,18 +143,29 @@ class Inspector:
         self._watch.experiment.scaling.load_state_dict(state)
 
     def close(self) -> None:
-        """Flushes, and restores the model. An unfinished step is dropped."""
-        self._ending.expects_steps &= self._watch.has_trained()
-        self._undo.close()
-        atexit.unregister(self._finish)
-        self._finish()
+        """Flushes, and restores the model. An unfinished step is dropped.
+
+        `on_nonfinite` takes effect here for the last steps, unless an exception is under way.
+        """
+        self._close(has_failed=sys.exc_info()[0] is not None)
 
     def __enter__(self) -> "Inspector":
         return self
 
     def __exit__(self, exception_type: type | None, *details: object) -> None:
         self._ending.expects_steps = exception_type is None  # an exception explains an empty log
-        self.close()
+        self._close(has_failed=exception_type is not None)
+
+    def _close(self, has_failed: bool) -> None:
+        try:
+            if self._on_alarm and not has_failed and self._finish.alive and self._ending.is_ours():
+                self._capture.check_alarm_at_end()
+                self._report()
+        finally:
+            self._ending.expects_steps &= self._watch.has_trained()
+            self._undo.close()
+            atexit.unregister(self._finish)
+            self._finish()
 
     def _require_open(self) -> None:
         if not self._finish.alive:

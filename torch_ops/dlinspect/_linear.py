@@ -15,13 +15,7 @@ from dlinspect._scaling import Control
 
 _cast_matmul = torch.ops.dlinspect._cast_matmul.default
 
-GEMMS = ("fprop", "dgrad", "wgrad")
-# Each GEMM's two operands, then its result.
-GEMM_TENSORS = (
-    ("activation", "weight", "output"),
-    ("gradient", "weight", "dgrad"),
-    ("gradient", "activation", "wgrad"),
-)
+GEMMS, GEMM_TENSORS = native.GEMMS, native.GEMM_TENSORS
 # Where these are in its name, a class's or a parameter's matrix is not multiplied.
 _OTHER_CLASSES = ("Embed", "Norm", "ParametrizationList")
 _OTHER_PARAMETERS = ("embed", "token", "pos", "bias")

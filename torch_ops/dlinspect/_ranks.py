@@ -1,43 +1,21 @@
 """This process's place among the ranks, and which copy of each parameter it holds."""
 
 import os
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from dlinspect import _placement
 from dlinspect._native import native
-
-
-def collective_device(backend_config: str, bound: torch.device | None) -> torch.device:
-    """Where a group takes its tensors, given a config such as "cpu:gloo,cuda:nccl"."""
-    backends = dict(entry.split(":") for entry in backend_config.split(","))
-    if backends.get("cuda", "gloo") in ("gloo", "fake") and "cpu" in backends:
-        return torch.device("cpu")
-    if "cuda" not in backends:
-        raise ValueError(
-            f'the group\'s backends are "{backend_config}", and dlinspect merges on CPU or CUDA; '
-            "pass a gloo group as group="
-        )
-    return bound if bound is not None and bound.type == "cuda" else torch.device("cuda")
-
-
-def device_for(group: Any, x: Tensor) -> torch.device:
-    """Where `x` must be for a collective of the group."""
-    device = collective_device(dist.get_backend_config(group), group.bound_device_id)
-    return x.device if device.index is None and device.type == x.device.type else device
-
-
-def megatron_tensor_group() -> Any:
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not state.model_parallel_is_initialized():
-        return None
-    return state.get_tensor_model_parallel_group()
+from dlinspect._world import (
+    collective_device,
+    has_process_group,
+    launched_rank,
+    megatron_tensor_group,
+)
 
 
 def _dtensor_place(module: nn.Module, under_fsdp: bool = False) -> tuple[int, int] | None:
@@ -55,7 +33,7 @@ def _dtensor_place(module: nn.Module, under_fsdp: bool = False) -> tuple[int, in
 
 class Ranks:
     def __init__(self, group: Any, merge: bool) -> None:
-        distributed = dist.is_available() and dist.is_initialized()
+        distributed = has_process_group()
         if group is not None and not (distributed and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"group is {group!r}; pass a torch.distributed process group that holds this rank, "
@@ -71,8 +49,8 @@ class Ranks:
                 self.rank, self.group = dist.get_rank(), chosen
         elif distributed:
             self.rank = dist.get_rank()
-        elif os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in os.environ:
-            self.rank = int(os.environ["RANK"])
+        elif os.environ.get("WORLD_SIZE", "1") not in ("", "1") and launched_rank() is not None:
+            self.rank = launched_rank()
             if merge:
                 self.warnings.append(
                     f"this is rank {self.rank} of {os.environ['WORLD_SIZE']}, but there is no "
@@ -90,7 +68,7 @@ class Ranks:
                 options.log_dir = options.log_dir / f"rank{self.rank}"
             return
         place = self._find_tensor_parallel_place(list(roots), tensor_group)
-        device = collective_device(dist.get_backend_config(self.group), self.group.bound_device_id)
+        device = collective_device(self.group)
         options.group = native.GroupOptions(self.group.group_name, device, *place)
         options.group_rank = self.group.rank()
         options.group_size = self.group.size()

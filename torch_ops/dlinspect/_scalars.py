@@ -1,13 +1,13 @@
 """Checks the arguments of `Inspector.log`."""
 
 import numbers
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dlinspect import _placement
+from dlinspect._arguments import whole_number
 
 
 def checked_name(name: Any) -> str:
@@ -19,10 +19,7 @@ def checked_name(name: Any) -> str:
 
 
 def checked_step(step: Any, current: int) -> int:
-    try:
-        number = current if step is None else operator.index(step)
-    except TypeError:
-        raise TypeError(f"step is {step!r}; pass a whole number, or leave it out") from None
+    number = current if step is None else whole_number("step", step)
     if not 0 <= number <= current:
         raise ValueError(f"step is {number}, and step {current} is under way; pass 0 to {current}")
     return number

@@ -11,7 +11,7 @@ from torch import Tensor
 from dlinspect._errors import warn
 from dlinspect._native import native
 from dlinspect._observer import Observer, OpCall
-from dlinspect._ranks import device_for
+from dlinspect._world import collective_device
 
 _FORMAT_VERSION = 1
 _SEEDS_PER_STEP = 1 << 20
@@ -121,7 +121,7 @@ class Scaling:
         if not self._sites:
             return
         if self._recipe.reduce_amax and self._group is not None:
-            amax = self._amax.to(device_for(self._group, self._amax))
+            amax = self._amax.to(collective_device(self._group, self._amax))
             dist.all_reduce(amax, dist.ReduceOp.MAX, self._group)
             self._amax.copy_(amax)
         torch.ops.dlinspect._update_scales(
@@ -167,6 +167,8 @@ def _check(state: Any) -> None:
         raise ValueError("this is not an inspector's state; pass what inspector.state_dict() gave")
     if state["format_version"] > _FORMAT_VERSION:
         raise ValueError("the state was saved by a newer dlinspect; upgrade to load it")
+    if not isinstance(state.get("steps"), int):
+        raise ValueError('the state\'s "steps" is missing; load another copy')
     for key in ("scale", "amax", "amax_history"):
         table = state.get(key)
         if not isinstance(table, Tensor) or table.shape[:1] != (len(state.get("names", ())),):

@@ -5,17 +5,18 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from dlinspect._arguments import whole_number
 from dlinspect._errors import ConfigError, warn
 from dlinspect._native import native
+from dlinspect._world import world_size
 
-ModelSource = str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | None
+ShapeSource = str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | None
 
 
 class ThroughputMeter:
@@ -39,7 +40,7 @@ class ThroughputMeter:
 
     def __init__(
         self,
-        model: ModelSource = None,
+        model: ShapeSource = None,
         *,
         flops_per_token: float | None = None,
         accelerator: str | None = None,
@@ -50,11 +51,12 @@ class ThroughputMeter:
         replicas: int | None = None,
         window: int = 20,
     ) -> None:
-        _require_positive(flops_per_token=flops_per_token, peak_tflops=peak_tflops, window=window)
-        _require_positive(num_accelerators=num_accelerators, replicas=replicas)
+        _require_positive(flops_per_token=flops_per_token, peak_tflops=peak_tflops)
+        window = whole_number("window", window, lowest=1)
         if num_accelerators is None:
-            num_accelerators = dist.get_world_size() if dist.is_initialized() else 1
-        if replicas is not None and replicas > num_accelerators:
+            num_accelerators = world_size()
+        num_accelerators = whole_number("num_accelerators", num_accelerators, lowest=1)
+        if replicas is not None and whole_number("replicas", replicas, lowest=1) > num_accelerators:
             raise ValueError(
                 f"replicas={replicas} is above num_accelerators={num_accelerators}; pass the "
                 "data-parallel size and the accelerators of the whole job"
@@ -119,9 +121,9 @@ class ThroughputMeter:
             self._meter.skip(perf_counter() - start)
 
 
-def _require_positive(**values: float | None) -> None:
+def _require_positive(**values: Any) -> None:
     for name, value in values.items():
-        if value is not None and not 0 < value < float("inf"):
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"{name} must be a number above 0, found {value!r}")
 
 

@@ -1,7 +1,6 @@
 #include "torch_ops/ops/arguments.h"
 
 #include "csrc/config/stat_names.h"
-#include "csrc/errors.h"
 
 namespace dlinspect::ops {
 
@@ -56,11 +55,7 @@ StateShape shape_of_state(const at::Tensor& state) {
 
 StateSpec spec_of_host_state(const at::Tensor& state) {
   const auto words = static_cast<size_t>(shape_of_state(state).words());
-  try {
-    return spec_of_state({state.const_data_ptr<int64_t>(), words});
-  } catch (const InputError& error) {
-    C10_THROW_ERROR(ValueError, error.what());
-  }
+  return with_value_errors([&] { return spec_of_state({state.const_data_ptr<int64_t>(), words}); });
 }
 
 std::vector<StatRef> track_names(std::span<const std::string> names, StateSpec& spec,
@@ -68,11 +63,7 @@ std::vector<StatRef> track_names(std::span<const std::string> names, StateSpec& 
   std::vector<StatRef> stats;
   stats.reserve(names.size());
   for (const std::string& name : names) {
-    try {
-      stats.push_back(track(parse_stat(name), spec));
-    } catch (const InputError& error) {
-      C10_THROW_ERROR(ValueError, error.what());
-    }
+    stats.push_back(with_value_errors([&] { return track(parse_stat(name), spec); }));
     TORCH_CHECK_VALUE(
         allow_histogram || stats.back().kind != StatKind::kHistogram, name,
         " is not one value; use the op exponent_histogram(x) or read_histogram(state)");

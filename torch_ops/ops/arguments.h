@@ -7,10 +7,21 @@
 #include <string>
 #include <vector>
 
+#include "csrc/errors.h"
 #include "kernels/common/statistics.h"
 #include "kernels/common/tensor_view.h"
 
 namespace dlinspect::ops {
+
+// Calls `check`. Through an op, an InputError would reach Python as a RuntimeError.
+template <class Check>
+auto with_value_errors(const Check& check) {
+  try {
+    return check();
+  } catch (const InputError& error) {
+    C10_THROW_ERROR(ValueError, error.what());
+  }
+}
 
 DType dtype_of(const at::Tensor& x);
 

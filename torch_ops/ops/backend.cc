@@ -14,6 +14,8 @@ bool register_backend(at::DeviceType type, const Backend* backend) noexcept {
   return true;
 }
 
+bool has_backend(at::DeviceType type) { return backends[static_cast<size_t>(type)] != nullptr; }
+
 const Backend& backend_for(at::Device device) {
   const Backend* backend = backends[static_cast<size_t>(device.type())];
   TORCH_CHECK_NOT_IMPLEMENTED(

@@ -4,8 +4,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <span>
 
+#include "csrc/straggler/clock.h"
 #include "kernels/common/cast_spec.h"
 #include "kernels/common/exchange.h"
 #include "kernels/common/statistics.h"
@@ -27,12 +29,17 @@ class Backend {
   // Whether torch._scaled_mm runs there.
   [[nodiscard]] virtual bool has_fp8_gemm(at::Device device) const = 0;
 
+  // It marks moments among the device's work.
+  [[nodiscard]] virtual std::unique_ptr<straggler::Clock> make_clock() const = 0;
+
   // Readies the calling thread, for good, to wait on `device` without disturbing the others.
   virtual void adopt_background_thread(at::Device /*device*/) const {}
 };
 
 // Each backend registers itself from its own file, so a CPU-only build just leaves one out.
 bool register_backend(at::DeviceType type, const Backend* backend) noexcept;
+
+C10_EXPORT bool has_backend(at::DeviceType type);
 
 // Throws if this build has no kernels for the device.
 C10_EXPORT const Backend& backend_for(at::Device device);

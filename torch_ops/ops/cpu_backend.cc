@@ -41,6 +41,10 @@ class CpuBackend : public Backend {
   }
 
   [[nodiscard]] bool has_fp8_gemm(at::Device /*device*/) const override { return true; }
+
+  [[nodiscard]] std::unique_ptr<straggler::Clock> make_clock() const override {
+    return std::make_unique<straggler::HostClock>();
+  }
 };
 
 const CpuBackend kCpuBackend;

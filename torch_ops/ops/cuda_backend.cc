@@ -5,6 +5,7 @@
 #include "kernels/cuda/exchange.h"
 #include "kernels/cuda/observe.h"
 #include "torch_ops/ops/backend.h"
+#include "torch_ops/ops/cuda_clock.h"
 
 namespace dlinspect::ops {
 namespace {
@@ -62,6 +63,10 @@ class CudaBackend : public Backend {
     C10_CUDA_CHECK(
         cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device.index()));
     return major * 10 + minor >= 89;
+  }
+
+  [[nodiscard]] std::unique_ptr<straggler::Clock> make_clock() const override {
+    return make_cuda_clock();
   }
 
   void adopt_background_thread(at::Device device) const override {

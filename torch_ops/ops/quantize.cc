@@ -10,6 +10,7 @@
 
 #include "csrc/errors.h"
 #include "csrc/precision/cast_names.h"
+#include "torch_ops/ops/arguments.h"
 #include "torch_ops/ops/backend.h"
 #include "torch_ops/ops/casts.h"
 
@@ -20,18 +21,9 @@ using Text = std::string_view;
 using Rule = std::optional<std::string_view>;
 using Seed = std::optional<int64_t>;
 
-template <class Parse>
-auto parsed(const Parse& parse) {
-  try {
-    return parse();
-  } catch (const InputError& error) {
-    C10_THROW_ERROR(ValueError, error.what());
-  }
-}
-
 Cast cast_of(Text recipe, Text format, bool columnwise, Rule rule, bool tiles, bool hadamard,
              Seed seed) {
-  return parsed([&] {
+  return with_value_errors([&] {
     const Scaling scaling = precision::parse_scaling(recipe);
     if (scaling == Scaling::kDelayed) {
       throw InputError("delayed scaling has state; call fp8_cast(x, scale, dtype) with your scale");
@@ -89,7 +81,7 @@ at::Tensor quant_stats(const at::Tensor& x, Text recipe, Text format,
   std::vector<StatRef> stats;
   stats.reserve(names.size());
   for (const std::string& name : names) {
-    stats.push_back({parsed([&] { return precision::parse_cast_stat(name); }), 0});
+    stats.push_back({with_value_errors([&] { return precision::parse_cast_stat(name); }), 0});
   }
   const at::TensorOptions beside_x(x.device());
   at::Tensor values = at::empty({std::ssize(stats)}, beside_x.dtype(at::kDouble));

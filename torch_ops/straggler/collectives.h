@@ -12,8 +12,7 @@
 
 namespace dlinspect::straggler {
 
-// The process group of this name, which takes its tensors on `device`. Without a name, no other
-// rank.
+// The process group of this name, whose tensors are on `device`; or, without a name, one rank.
 std::unique_ptr<Group> open_group(const std::string& name, c10::Device device);
 
 // The process's one timeline.
@@ -25,8 +24,7 @@ LiveTimeline& live_timeline();
 // broadcast, and in compiled code where no module hook runs. So waits are heard where all of those
 // end up, and no model needs a hook:
 //   - Every collective is an op in the namespace c10d. We time the op, and `wait` on its Work.
-//   - The Work of a batch of sends and receives comes from no op. Python passes it to
-//   `_timed_work`.
+//   - A batch of sends and receives has a Work from no op, which Python passes to `_timed_work`.
 //   - DDP waits on the Work's future instead, in a callback at the end of backward.
 //   - On a GPU, FSDP waits on events of its own streams, inside profiler ranges that name it.
 std::shared_ptr<void> listen_for_waits();

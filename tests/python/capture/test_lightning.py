@@ -92,6 +92,13 @@ def test_resuming_continues_the_checkpoints_own_run():
     assert wgrads() == [9]
 
 
+def test_a_state_that_is_saved_again_before_training_still_names_its_run():
+    saved = fit([1.0], recipe="fp8_delayed_scaling").callbacks[0].state_dict()
+    callback = InspectCallback(CONFIG, recipe="fp8_delayed_scaling")
+    callback.load_state_dict(saved)
+    assert callback.state_dict()["run_dir"] == saved["run_dir"]
+
+
 def test_the_trainers_loggers_get_every_step():
     loggers = [CSVLogger("csv"), TensorBoardLogger("board")]
     fit([1.0, 2.0, 3.0], settings=config(["wgrad"], ["max", "exponent_histogram"]), logger=loggers)

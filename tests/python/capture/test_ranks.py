@@ -8,7 +8,7 @@ import torch
 
 import api_cases  # noqa: F401  (adds its cases)
 import dlinspect
-from dlinspect._ranks import collective_device
+from dlinspect._world import choose_device
 from precision_cases import make_model, train_on
 from rank_cases import CASES
 from reference import assert_logged, reference_stats
@@ -151,7 +151,7 @@ def test_marked_parameters_are_shards(result):
     ],
 )
 def test_collectives_use_the_groups_device(backends, bound, device):
-    assert collective_device(backends, bound) == torch.device(device)
+    assert choose_device(backends, bound) == torch.device(device)
 
 
 def test_attaching_before_the_group_exists_is_noticed(monkeypatch):

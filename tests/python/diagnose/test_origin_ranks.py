@@ -33,6 +33,12 @@ def test_all_ranks_raise_at_the_next_due_step_and_name_the_first(result):
     assert [raised for raised, _ in outcomes] == [expected] * 4
 
 
+def test_a_job_that_ends_sooner_raises_on_closing_unless_a_rank_has_failed(result):
+    _, outcomes = result("origin_in_the_last_steps")
+    raised = 1002, "model.1.act", "dgrad", 0, 1
+    assert outcomes == [("failed", raised, "ended"), ("ended", raised, "ended")]
+
+
 def test_with_sync_they_raise_before_the_update(result):
     _, outcomes = result("origin_raises_at_once")
     assert outcomes == [((1013, (1013, "model.1.act", "dgrad", 0, 1), True), [])] * 2

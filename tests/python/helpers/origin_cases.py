@@ -55,6 +55,36 @@ def origin_raises_at_once(log_dir):
     return poisoned_run(log_dir, on_nonfinite="raise", sync=True)
 
 
+def short_run(log_dir, poisoned_rank, fails=False):
+    """Ends before a step is written. No gradient is shared, so only one rank sees the NaN."""
+    model = blocks()
+    try:
+        with (
+            warnings_given(),
+            dlinspect.attach(
+                model, None, log_dir, start_step=1001, on_nonfinite="raise"
+            ) as inspector,
+        ):
+            for step in (1001, 1002):
+                is_due = step == 1002 and dist.get_rank() == poisoned_rank
+                with model[1].act.poison.set("backward", when=is_due):
+                    backward(model)
+                inspector.step()
+            if fails:
+                raise KeyError
+    except dlinspect.NonFiniteError as error:
+        return facts(error)
+    except KeyError:
+        return "failed"
+    return "ended"
+
+
+@case(2)
+def origin_in_the_last_steps(log_dir):
+    beside_a_failure = short_run(log_dir, 1, fails=dist.get_rank() == 0)
+    return beside_a_failure, short_run(log_dir, 1), short_run(log_dir, None)
+
+
 @case(2)
 def origin_in_a_reduced_gradient(log_dir):
     model, alarms = blocks(), []

@@ -216,6 +216,7 @@ def test_a_state_that_does_not_fit():
             ({"weight": 1}, "not an inspector's state"),
             ({**empty, "format_version": 2}, "newer dlinspect"),
             ({**empty, "names": ["a"]}, "cut short"),
+            ({**empty, "steps": None}, '"steps" is missing'),
         ]:
             with pytest.raises(ValueError, match=message):
                 inspector.load_state_dict(state)

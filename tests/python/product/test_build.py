@@ -34,7 +34,8 @@ def test_the_command_needs_no_pytorch_and_the_ops_no_python_or_gpu_driver():
     [
         ("kernels", "csrc|torch_ops|torch|ATen|c10|pybind11|Python"),
         ("csrc", "torch_ops|torch|ATen|c10|pybind11|Python"),
-        ("torch_ops/ops", "pybind11|Python|torch_ops/(api|bindings|capture)"),
+        ("torch_ops/ops", "pybind11|Python|torch_ops/(api|bindings|capture|straggler)"),
+        ("torch_ops/straggler", "pybind11|Python|torch_ops/(bindings|capture)"),
         ("torch_ops/capture", "pybind11|Python|torch_ops/bindings"),
     ],
 )

@@ -2,12 +2,12 @@
 
 import csv
 import json
-import math
 import pickle
 import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -18,8 +18,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from dlinspect.lightning import StragglerDetectionCallback
 from dlinspect.lightning._phases import largest_tensor
-from dlinspect.lightning._straggler import _metrics, _ranking
-from dlinspect.straggler import Detector
+from dlinspect.straggler import Detector, Statistic
 from straggler_jobs import Module, delays, fit, log_lines, trainer_for
 from support import ROOT
 
@@ -68,13 +67,36 @@ def test_metrics_have_the_steps_of_lightnings_own_rows():
     assert (trainer.global_step, steps) == (36, [*range(16), 16, 16, 17, 17])
 
 
-def test_a_missing_score_spoils_neither_the_ranking_nor_the_metrics():
-    scores = dict(enumerate([0.9, math.nan, 0.5, 1.0, 0.8]))
-    assert _ranking(scores, dict(enumerate("abcde")), 1) == (
-        " Worst performing 1/4 ranks:\n  Rank=2 Node=c Score=0.50\n"
-        " Best performing 1/4 ranks:\n  Rank=3 Node=d Score=1.00\n"
-    )
-    assert list(_metrics("relative", scores).values()) == [0.5, 0.8, 1.0]
+def test_only_training_steps_are_timed_and_a_subclass_keeps_its_hooks():
+    class Validating(Module):
+        def validation_step(self, batch):
+            pass
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(1, 4))
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            time.sleep(0 if self.training else 0.3)
+            return batch
+
+    class Counting(StragglerDetectionCallback):
+        def on_before_backward(self, *args):
+            super().on_before_backward(*args)
+            backwards.append(self.on_after_backward)
+
+        def on_train_end(self, *args):
+            reports.extend([Detector.generate_report(), self._session.assess(2)])
+            super().on_train_end(*args)
+
+    backwards, reports, callback = [], [], Counting()
+    trainer = trainer_for([callback], max_steps=3, val_check_interval=2, num_sanity_val_steps=0)
+    fit(trainer, Validating(delays(), scale=0))
+    assert backwards == [None] * 3
+    ((name, summary),) = reports[0].local_section_summaries.items()
+    assert (name, summary[Statistic.NUM]) == ("SingleDeviceStrategy.training_step", 3)
+    (record,) = Path().glob("dlinspect_runs/*/verdicts-0000.jsonl")
+    data_s = json.loads(record.read_text().splitlines()[1])["timing"]["median_phase_s"][0]
+    assert 0 < data_s < 0.1  # the mean of three steps
 
 
 def test_a_failing_logger_is_reported():
@@ -166,7 +188,7 @@ def test_a_failed_fit_leaves_nothing_behind():
         with pytest.raises(ZeroDivisionError):
             fit(trainer, quick())
         assert not Detector.initialized
-        assert "training_step" not in vars(trainer.strategy)
+        assert callable(callback.on_train_batch_start)
         assert "start" not in vars(trainer.profiler)
         assert len(trainer.profiler.recorded_durations["run_training_batch"]) == 1
 

@@ -188,7 +188,8 @@ def test_reports_come_at_the_agreed_calls(monkeypatch):
         (lambda: Detector.initialize(profiling_interval=0), ValueError, "is 0; pass 1 or more"),
         (lambda: Detector.initialize(report_time_interval="5"), TypeError, "pass the seconds"),
         (lambda: Detector.wrap_callables([CallableId(math, "pi")]), TypeError, "not callable"),
-        (lambda: StepMonitor(stage="last"), TypeError, "stage is 'last'; pass an integer"),
+        (lambda: StepMonitor(stage="last"), TypeError, "stage is 'last'; pass a whole number"),
+        (lambda: StepMonitor(stage=2**70), ValueError, "stage is \\d+; pass less than"),
     ],
 )
 def test_misuse(call, error, message):

@@ -121,7 +121,7 @@ def test_missing_steps_and_ranks_are_passed_over():
     [
         (lambda: Judge(0), "ranks is 0; pass 1 or more"),
         (lambda: Judge(3, [0, 1]), "groups has 2 labels; pass one for each of 3 ranks"),
-        (lambda: Judge(2, [0, 0.5]), "a label in groups is 0.5; pass an integer"),
+        (lambda: Judge(2, [0, 0.5]), "a label in groups is 0.5; pass a whole number"),
         (lambda: Judge(2, threshold=math.nan), "threshold is nan"),
         (lambda: Judge(2).update(torch.ones(2)), r"shape \[2\]; pass \[2, steps\]"),
         (lambda: Judge(2).update(torch.ones(3, 2)), r"shape \[3, 2\]; pass \[2, steps\]"),

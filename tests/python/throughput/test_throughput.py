@@ -45,8 +45,10 @@ def test_nothing_is_guessed(clock, monkeypatch):
     assert meter.step((3, 4)) == {"step_time_s": 2, "tokens_per_s": 6}
     with pytest.raises(TypeError, match="cannot count the tokens"):
         meter.add(torch.ones(2, 3))
-    with pytest.raises(ValueError, match="window must be"):
+    with pytest.raises(ValueError, match="window is 0; pass 1 or more"):
         ThroughputMeter(window=0)
+    with pytest.raises(TypeError, match="num_accelerators is '8'; pass a whole number"):
+        ThroughputMeter(num_accelerators="8")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Acme X1")
     with pytest.raises(ValueError, match=r"Acme X1.*pass peak_tflops"):

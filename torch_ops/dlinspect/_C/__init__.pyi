@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from dlinspect._C import straggler as straggler
 from dlinspect._C import throughput as throughput
 
 MANIFEST_BUFFER: str
+GEMMS: tuple[str, ...]
+GEMM_TENSORS: tuple[tuple[str, str, str], ...]  # each GEMM's two operands, then its result
 
 class Document:
     @staticmethod
@@ -157,6 +160,7 @@ class Capture:
     def note_skip(self, step: int, found_inf: torch.Tensor) -> None: ...
     def note_scalars(self, step: int, names: list[str], values: torch.Tensor) -> None: ...
     def log(self, name: str, value: torch.Tensor, step: int) -> None: ...
+    def check_alarm_at_end(self) -> None: ...
     def take_alarm(
         self,
     ) -> tuple[str, int, str | None, str | None, int | None, int | None] | None: ...

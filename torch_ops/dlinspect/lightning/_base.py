@@ -1,8 +1,10 @@
-"""The base class of the callbacks, under either of Lightning's package names."""
+"""What the callbacks share, under either of Lightning's package names."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 
@@ -28,3 +30,14 @@ def logging_step(trainer: Any) -> int:
     """The step of Lightning's own rows. `global_step` counts each optimizer, and runs ahead."""
     step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
     return step
+
+
+def folder_to_log_in(
+    trainer: Any, log_dir: str | os.PathLike[str] | None, own_run: Path | None
+) -> Path:
+    """A resumed fit continues its own run, which need not be the newest in the folder."""
+    folder = Path(log_dir or Path(trainer.default_root_dir) / "dlinspect_runs")
+    folder = folder.expanduser().absolute()
+    if own_run and trainer.global_step > 0 and own_run.parent == folder and own_run.is_dir():
+        return own_run
+    return folder

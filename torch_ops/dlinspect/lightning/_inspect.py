@@ -8,7 +8,7 @@ from typing import Any
 from dlinspect._attach import attach
 from dlinspect._config import ConfigSource, load_config, load_plugins, load_recipe
 from dlinspect._inspector import Inspector
-from dlinspect.lightning._base import Callback
+from dlinspect.lightning._base import Callback, folder_to_log_in
 
 
 class InspectCallback(Callback):
@@ -39,22 +39,16 @@ class InspectCallback(Callback):
         self._log_dir = log_dir
         self._loggers = loggers
         self._options = options
-        self._resumed_run: Path | None = None
         self._is_manual = False
         self._scaling: dict[str, Any] | None = None  # while there is no inspector to hold it
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        log_dir = self._log_dir or Path(trainer.default_root_dir) / "dlinspect_runs"
-        if self._resumed_run is not None and trainer.global_step > 0:
-            # The checkpoint's own run, which need not be the newest in the folder.
-            is_here = self._resumed_run.parent == Path(log_dir).expanduser().absolute()
-            log_dir = self._resumed_run if is_here and self._resumed_run.is_dir() else log_dir
         trainer_loggers = trainer.loggers if trainer.is_global_zero else ()
         self._is_manual = len(trainer.optimizers) != 1
         self.inspector = attach(
             trainer.strategy.model,
             self._config,
-            log_dir,
+            folder_to_log_in(trainer, self._log_dir, self.run_dir),
             optimizer=None if self._is_manual else trainer.optimizers[0],
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             loggers=trainer_loggers if self._loggers is None else self._loggers,
@@ -112,5 +106,5 @@ class InspectCallback(Callback):
         return state if self._scaling is None else {**state, "scaling": self._scaling}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._resumed_run = Path(state_dict["run_dir"])
+        self.run_dir = Path(state_dict["run_dir"])
         self._scaling = state_dict.get("scaling")

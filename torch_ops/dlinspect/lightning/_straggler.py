@@ -4,33 +4,23 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dlinspect.lightning._base import Callback, logging_step
+from dlinspect._arguments import whole_number
+from dlinspect._native import native
+from dlinspect.lightning._base import Callback, folder_to_log_in, logging_step
 from dlinspect.lightning._last_checkpoint import save_last_checkpoint
 from dlinspect.lightning._phases import ProfilerPhases, largest_tensor
-from dlinspect.straggler import CallableId, Detector, Report, StragglerId, Verdict, _arguments
-from dlinspect.straggler._monitor import Assessment, Session
+from dlinspect.straggler import Detector, Report, StragglerId, Verdict, _options
+from dlinspect.straggler._core import core
+from dlinspect.straggler._monitor import Session
 
-Scores = Mapping[int, float]
+Scores = dict[str, list[float]]  # of each family, for every rank
 
-
-def _ranking(scores: Scores, nodes: Mapping[int, str], shown: int) -> str:
-    """Ranks without a score are left out."""
-    known = sorted((score, rank) for rank, score in scores.items() if not math.isnan(score))
-    rows = [f"  Rank={rank} Node={nodes[rank]} Score={score:.2f}\n" for score, rank in known]
-    if len(rows) <= 2 * shown:
-        return "".join(rows)
-    worst = f" Worst performing {shown}/{len(rows)} ranks:\n" + "".join(rows[:shown])
-    return worst + f" Best performing {shown}/{len(rows)} ranks:\n" + "".join(rows[::-1][:shown])
-
-
-def _metrics(family: str, scores: Scores) -> dict[str, float]:
-    known = sorted(score for score in scores.values() if not math.isnan(score)) or [math.nan]
-    values = {"min": known[0], "median": known[(len(known) - 1) // 2], "max": known[-1]}
-    return {f"gpu_{family}_perf/{name}": value for name, value in values.items()}
+_UNUSED_HOOKS = ("on_train_batch_start", "on_before_zero_grad", "on_before_optimizer_step")
+_MANUAL_HOOKS = ("on_before_backward", "on_after_backward")
 
 
 class StragglerDetectionCallback(Callback):
@@ -86,34 +76,33 @@ class StragglerDetectionCallback(Callback):
             raise TypeError(f"work is {work!r}; pass a function that returns the size of a batch")
         if num_gpu_perf_scores_to_log is not None:
             num_gpu_perf_scores_to_print = num_gpu_perf_scores_to_log
-        self.report_time_interval = _arguments.interval(report_time_interval)
+        self.report_time_interval = _options.interval(report_time_interval)
         self.calc_relative_gpu_perf = calc_relative_gpu_perf
         self.calc_individual_gpu_perf = calc_individual_gpu_perf
-        self.num_gpu_perf_scores_to_print = _arguments.whole_number(
+        self.num_gpu_perf_scores_to_print = whole_number(
             "num_gpu_perf_scores_to_print", num_gpu_perf_scores_to_print, lowest=0
         )
-        self.gpu_relative_perf_threshold = _arguments.threshold(
+        self.gpu_relative_perf_threshold = _options.threshold(
             "gpu_relative_perf_threshold", gpu_relative_perf_threshold
         )
-        self.gpu_individual_perf_threshold = _arguments.threshold(
+        self.gpu_individual_perf_threshold = _options.threshold(
             "gpu_individual_perf_threshold", gpu_individual_perf_threshold
         )
         self.stop_if_detected = stop_if_detected
         self.enable_ptl_logging = enable_ptl_logging
-        self.profiling_interval = _arguments.whole_number(
-            "profiling_interval", profiling_interval, lowest=1
-        )
+        self.profiling_interval = whole_number("profiling_interval", profiling_interval, lowest=1)
         self.logger = logging.getLogger(logger_name)
         self.scores_to_compute = [f"{family}_perf_scores" for family in self._families()]
         self.initialized = False
         self.verdicts: list[Verdict] = []
         self.run_dir: Path | None = None
-        self._stage = stage if stage is None or callable(stage) else _arguments.stage(stage)
+        self._stage = stage if stage is None or callable(stage) else _options.stage(stage)
         self._work = work
         self._log_dir = log_dir
         self._session: Session | None = None
         self._phases: ProfilerPhases | None = None
         self._is_report_due = False
+        self._hidden_hooks: list[str] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or self.initialized:
@@ -130,13 +119,8 @@ class StragglerDetectionCallback(Callback):
             use_cupti=trainer.strategy.root_device.type == "cuda" and not needs_cupti,
         )
         self.initialized = True
-        Detector.wrap_callables([CallableId(trainer.strategy, "training_step")])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        log_dir = Path(self._log_dir or Path(trainer.default_root_dir) / "dlinspect_runs")
-        log_dir = log_dir.expanduser().absolute()
-        # A checkpoint continues its own run, which need not be the newest in the folder.
-        run = self.run_dir if trainer.global_step > 0 else None
         relative, individual = self.calc_relative_gpu_perf, self.calc_individual_gpu_perf
         self.verdicts = []
         self._is_report_due = False
@@ -144,7 +128,7 @@ class StragglerDetectionCallback(Callback):
             report_time_interval=self.report_time_interval,
             threshold=self.gpu_relative_perf_threshold if relative else 0,
             individual_threshold=self.gpu_individual_perf_threshold if individual else 0,
-            log_dir=run if run and run.parent == log_dir and run.is_dir() else log_dir,
+            log_dir=folder_to_log_in(trainer, self._log_dir, self.run_dir),
             start_step=trainer.global_step,
             stage=self._stage_of(trainer),
             node_name=None,
@@ -153,6 +137,8 @@ class StragglerDetectionCallback(Callback):
             work_is_guessed=self._work is None,
         )
         self._phases = ProfilerPhases(trainer)
+        if any(callback is self for callback in trainer.callbacks):
+            self._hide(_UNUSED_HOOKS + (_MANUAL_HOOKS if pl_module.automatic_optimization else ()))
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if self._phases is not None and not pl_module.automatic_optimization:
@@ -170,32 +156,12 @@ class StragglerDetectionCallback(Callback):
         self._session.add_work(self._work(batch) if self._work else largest_tensor(batch) or 1)
         self._is_report_due |= Detector._count_step()
         # Unlike `global_step`, this is the same on all ranks even if one skips its optimizer.
-        if pl_module.automatic_optimization and trainer.fit_loop._should_accumulate():
+        if trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate():
             return
         self._session.end_step()
-        if not self._is_report_due:
-            return
-        self._is_report_due = False
-        start = time.monotonic()
-        assessment = self._session.assess(max(trainer.global_step - 1, 0))
-        report = Detector._report_on_every_rank()
-        self.run_dir = self._session.run_dir
-        self.verdicts = [
-            verdict
-            for verdict in assessment.verdicts
-            if self.calc_relative_gpu_perf or verdict.rank in (None, *assessment.slowed)
-        ]
-        named = {StragglerId(v.rank, v.node or "") for v in self.verdicts if v.rank is not None}
-        scores = self._scores(report, assessment)
-        if trainer.is_global_zero:
-            self._warn_of(named, assessment.slowed)
-            self._session.log(self.verdicts)
-            self._print_scores(scores, report.rank_to_node)
-        if self.enable_ptl_logging:
-            self._log_metrics(trainer, pl_module, scores)
-        self.logger.info(f"Straggler report processing time: {time.monotonic() - start:.3f} sec.")
-        if named and self.stop_if_detected:
-            self._stop(trainer)
+        if self._is_report_due:
+            self._is_report_due = False
+            self._report(trainer, pl_module, self._session)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_monitoring()
@@ -212,6 +178,37 @@ class StragglerDetectionCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.run_dir = Path(state_dict["run_dir"])
 
+    def _hide(self, hooks: tuple[str, ...]) -> None:
+        """A trainer skips a hook that is None. Calling an empty one costs more than a timer."""
+        for name in hooks:
+            is_ours = getattr(type(self), name) is getattr(StragglerDetectionCallback, name)
+            if is_ours and name not in vars(self):
+                vars(self)[name] = None
+                self._hidden_hooks.append(name)
+
+    def _report(self, trainer: Any, pl_module: Any, session: Session) -> None:
+        start = time.monotonic()
+        verdicts, assessment = session.assess(trainer.global_step - 1)
+        slowed = assessment.slowed
+        report = Detector._report_on_every_rank()
+        self.run_dir = session.run_dir
+        self.verdicts = [
+            verdict
+            for verdict in verdicts
+            if self.calc_relative_gpu_perf or verdict.rank in (None, *slowed)
+        ]
+        named = {StragglerId(v.rank, v.node or "") for v in self.verdicts if v.rank is not None}
+        scores = self._scores(report, assessment)
+        if trainer.is_global_zero:
+            self._warn_of(named, slowed)
+            session.log(self.verdicts)
+            self._print_scores(scores, list(report.rank_to_node.values()))
+        if self.enable_ptl_logging:
+            self._log_metrics(trainer, pl_module, scores)
+        self.logger.info(f"Straggler report processing time: {time.monotonic() - start:.3f} sec.")
+        if named and self.stop_if_detected:
+            self._stop(trainer)
+
     def _families(self) -> list[str]:
         wanted = {
             "relative": self.calc_relative_gpu_perf,
@@ -222,21 +219,17 @@ class StragglerDetectionCallback(Callback):
     def _stage_of(self, trainer: Any) -> int | None:
         return self._stage(trainer) if callable(self._stage) else self._stage
 
-    def _scores(self, report: Report, assessment: Assessment) -> dict[str, Scores]:
+    def _scores(self, report: Report, assessment: native.straggler.Assessment) -> Scores:
         """From kernel times where there are any, else from own time."""
         of_kernels = {
-            "relative": report.gpu_relative_perf_scores,
-            "individual": report.gpu_individual_perf_scores,
+            "relative": list(report.gpu_relative_perf_scores.values()),
+            "individual": list(report.gpu_individual_perf_scores.values()),
         }
-        of_own_time = {
-            "relative": assessment.relative_scores,
-            "individual": assessment.individual_scores,
-        }
+        of_own_time = {"relative": assessment.relative, "individual": assessment.individual}
         return {
             family: of_kernels[family]
-            if report.gpu_timing == "cupti"
-            and not all(map(math.isnan, of_kernels[family].values()))
-            else dict(enumerate(of_own_time[family]))
+            if report.gpu_timing == "cupti" and not all(map(math.isnan, of_kernels[family]))
+            else of_own_time[family]
             for family in self._families()
         }
 
@@ -248,14 +241,20 @@ class StragglerDetectionCallback(Callback):
             dropped = {straggler for straggler in named if straggler.rank in slowed}
             self.logger.warning(warning.format("performance dropped", dropped))
 
-    def _print_scores(self, scores: dict[str, Scores], nodes: Mapping[int, str]) -> None:
+    def _print_scores(self, scores: Scores, nodes: list[str]) -> None:
         for family in scores if self.num_gpu_perf_scores_to_print > 0 else ():
-            ranking = _ranking(scores[family], nodes, self.num_gpu_perf_scores_to_print)
+            ranking = core.format_ranking(scores[family], nodes, self.num_gpu_perf_scores_to_print)
             self.logger.info(f"\nGPU {family} performance:\n{ranking}")
 
-    def _log_metrics(self, trainer: Any, pl_module: Any, scores: dict[str, Scores]) -> None:
+    def _log_metrics(self, trainer: Any, pl_module: Any, scores: Scores) -> None:
         step = logging_step(trainer)
-        metrics = {k: v for family in scores for k, v in _metrics(family, scores[family]).items()}
+        metrics = {
+            f"gpu_{family}_perf/{name}": value
+            for family, of_ranks in scores.items()
+            for name, value in zip(
+                ("min", "median", "max"), core.score_range(of_ranks), strict=True
+            )
+        }
         try:
             pl_module.log_dict(metrics, logger=False, batch_size=1)
             # Through the module, loggers would miss most reports and repeat the others.
@@ -275,6 +274,8 @@ class StragglerDetectionCallback(Callback):
 
     def _end_monitoring(self) -> None:
         phases, session, self._phases, self._session = self._phases, self._session, None, None
+        while self._hidden_hooks:
+            del vars(self)[self._hidden_hooks.pop()]
         if phases is not None:
             phases.remove()
         if session is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dlinspect._throughput import ModelSource, ThroughputMeter
+from dlinspect._throughput import ShapeSource, ThroughputMeter
 from dlinspect.lightning._base import Callback, logging_step
 
 
@@ -23,7 +23,7 @@ class ThroughputCallback(Callback):
 
     def __init__(
         self,
-        model: ModelSource = None,
+        model: ShapeSource = None,
         size_of: Callable[[Any], tuple[int, int]] | None = None,
         **options: Any,
     ) -> None:

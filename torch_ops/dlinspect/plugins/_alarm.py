@@ -5,8 +5,8 @@ import logging
 from torch import Tensor
 
 from dlinspect._native import native
+from dlinspect._world import global_rank
 from dlinspect.plugins._gauges import Gauge
-from dlinspect.plugins._log_file import global_rank
 from dlinspect.plugins.logging import get_logger
 
 

@@ -4,20 +4,8 @@ import os
 import time
 from pathlib import Path
 
-import torch.distributed as dist
-
 from dlinspect._errors import warn
-
-
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def global_rank() -> int:
-    if has_process_group():
-        return dist.get_rank()
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+from dlinspect._world import global_rank, has_process_group
 
 
 def _is_set(variable: str, default: bool) -> bool:

@@ -13,16 +13,16 @@ from torch import Tensor
 from dlinspect._dumps import DumpFolder
 from dlinspect._native import native
 from dlinspect._stack import callers
+from dlinspect._world import global_rank, world_size
 from dlinspect.plugins import _reduction
 from dlinspect.plugins._alarm import NonFiniteAlarm
 from dlinspect.plugins._gauges import Gauge, GaugeKey, parse_everywhere
-from dlinspect.plugins._log_file import global_rank
 from dlinspect.plugins._router import Narrowed
 from dlinspect.plugins._state import is_built_in
 from dlinspect.plugins.config_manager import ConfigManager, Settings
 from dlinspect.plugins.logging import FileLogger, MetricLogger
 from dlinspect.plugins.registry import Registry
-from dlinspect.plugins.utils import SingleMessageLogger, get_distributed_world_size
+from dlinspect.plugins.utils import SingleMessageLogger
 
 _POOLING_FEATURES = ("LogTensorStats", "LogFp8TensorStats", "LogNvfp4TensorStats")
 _MOST_UNRECORDED = 1024  # for a program that never calls step()
@@ -200,7 +200,7 @@ class Readings:
 
     @cached_property
     def _rank(self) -> int | None:
-        return global_rank() if get_distributed_world_size() > 1 or global_rank() > 0 else None
+        return global_rank() if world_size() > 1 or global_rank() > 0 else None
 
     def _write_record(self) -> None:
         self._alarm.check_waiting()
@@ -208,7 +208,7 @@ class Readings:
         if readings and self._record is None:
             # Ranks cannot agree on a run without a collective, so each has a folder of its own.
             folder = self._log_dir / f"rank{self._rank}" if self._rank else self._log_dir
-            ranks = get_distributed_world_size()
+            ranks = world_size()
             try:
                 self._record = native.Record(folder, self.start_step, self._rank, ranks)
             except ValueError as error:

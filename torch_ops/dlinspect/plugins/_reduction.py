@@ -10,10 +10,9 @@ from torch import Tensor
 
 from dlinspect import _placement
 from dlinspect._native import native
-from dlinspect._ranks import device_for, megatron_tensor_group
 from dlinspect._tensors import stored_values
+from dlinspect._world import collective_device, has_process_group, megatron_tensor_group
 from dlinspect.plugins._gauges import GaugeKey
-from dlinspect.plugins._log_file import has_process_group
 
 _Key = TypeVar("_Key")
 
@@ -52,7 +51,7 @@ def own_part(x: Any, tensor_name: str, group: Any, reading: native.Reading) -> T
 
 
 def _largest(values: list[int], group: Any, beside: Tensor) -> list[int]:
-    tensor = torch.tensor(values, device=device_for(group, beside))
+    tensor = torch.tensor(values, device=collective_device(group, beside))
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return tensor.tolist()
 
@@ -87,7 +86,9 @@ def merge(readings: list[native.Reading], group: Any) -> None:
     """Replaces each reading's words with the group's, on the host."""
     if not readings:
         return
-    options = native.GroupOptions(group.group_name, device_for(group, readings[0].words), 1, 0)
+    options = native.GroupOptions(
+        group.group_name, collective_device(group, readings[0].words), 1, 0
+    )
     merged = native.merge_readings(readings, options, group.rank(), group.size())
     for reading, words in zip(readings, merged, strict=True):
         reading.words = words

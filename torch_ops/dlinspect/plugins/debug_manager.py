@@ -5,7 +5,7 @@ import logging
 import operator
 import os
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,11 @@ class DebugManager:
 
     def initialize_training_step(self, train_step: int) -> None:
         self._trainer_iteration_count = self.readings.start_step = operator.index(train_step)
+
+    def step_of(self, call: Mapping[str, Any]) -> int:
+        """The `iteration` among a call's arguments, or else the counter."""
+        step: int | None = call.get("iteration")
+        return self._trainer_iteration_count if step is None else step
 
     def get_extension_api(self, name: str) -> BaseNamespaceAPI:
         return self._namespace_apis[name]

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from dlinspect._native import native
-from dlinspect.plugins._log_file import LogFile, global_rank, naming_from_environment
+from dlinspect._world import global_rank
+from dlinspect.plugins._log_file import LogFile, naming_from_environment
 from dlinspect.plugins._state import NotInitialized
 
 _NAME = "nvdlfw_inspect"

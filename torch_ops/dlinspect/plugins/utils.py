@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dlinspect.plugins._log_file import global_rank, has_process_group
+from dlinspect._world import global_rank, has_process_group, world_size
 from dlinspect.plugins.logging import get_logger
 
 _Documented = TypeVar("_Documented")
@@ -21,7 +21,7 @@ _MOST_TEXTS = 32
 
 
 def get_distributed_world_size(group: Any = None) -> int:
-    return dist.get_world_size(group) if has_process_group() else 1
+    return world_size(group)
 
 
 def get_distributed_rank(group: Any = None) -> int:

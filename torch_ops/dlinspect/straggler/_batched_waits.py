@@ -6,9 +6,12 @@ See Note [Hearing waits] for all other waits.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from dlinspect.straggler._ops import ops
+import dlinspect._native  # noqa: F401 (registers the op)
+
+_timed_work = torch.ops.dlinspect._timed_work
 
 
 def listen() -> Callable[[], None]:
@@ -21,7 +24,7 @@ def listen() -> Callable[[], None]:
     def append_timed(self: Any, work: Any = None) -> None:
         # A subclass from Python would lose its own attributes.
         is_native = type(work) is dist.Work
-        append(self, dist.Work.unbox(ops._timed_work(work.boxed())) if is_native else work)
+        append(self, dist.Work.unbox(_timed_work(work.boxed())) if is_native else work)
 
     def stop() -> None:
         if manager.append is append_timed:

@@ -12,14 +12,15 @@ from typing import Any, ClassVar
 
 import torch
 
+from dlinspect._arguments import whole_number
 from dlinspect._errors import warn
-from dlinspect.straggler import _arguments, _ops
+from dlinspect._native import native
+from dlinspect.straggler import _options
 from dlinspect.straggler._callables import CallableId, Wrapping
-from dlinspect.straggler._ops import ops, section_enter, section_leave
+from dlinspect.straggler._core import core, default_group, outside_graphs, rank
 from dlinspect.straggler._report import Report, Statistic
 
 _RELATIVE, _INDIVIDUAL = _SCORES = ("relative_perf_scores", "individual_perf_scores")
-_GPU_TIMINGS = ("none", "events", "cupti")
 _MOST_SECTIONS = 4096
 
 
@@ -40,16 +41,16 @@ class _Entry(ContextDecorator):
     def _recreate_cm(self) -> "_Entry":
         return _Entry(self._name, self._on_gpu)
 
-    @_ops.outside_graphs
+    @outside_graphs
     def __enter__(self) -> None:
         section = Detector.custom_sections.get(self._name) or Detector._add_section(self._name)
-        if section is not None:
-            self._ticket = section_enter(section.number, self._on_gpu)
+        if section is not None and Detector._native is not None:
+            self._ticket = Detector._native.enter(section.number, self._on_gpu)
 
-    @_ops.outside_graphs
+    @outside_graphs
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        if self._ticket >= 0:
-            section_leave(self._ticket, error_type is None)
+        if self._ticket >= 0 and Detector._native is not None:
+            Detector._native.leave(self._ticket, error_type is None)
 
 
 def _chosen_scores(scores: str | Iterable[str]) -> list[str]:
@@ -64,11 +65,8 @@ def _chosen_scores(scores: str | Iterable[str]) -> list[str]:
     raise ValueError(f"scores_to_compute is {scores!r}; {advice}")
 
 
-def _summaries(names: list[str], rows: list[list[float]]) -> dict[str, dict[Statistic, float]]:
-    return {
-        name: {**dict(zip(Statistic, row, strict=True)), Statistic.NUM: int(row[-1])}
-        for name, row in zip(names, rows, strict=True)
-    }
+def _summaries(rows: dict[str, tuple[float, ...]]) -> dict[str, dict[Statistic, float]]:
+    return {name: dict(zip(Statistic, row, strict=True)) for name, row in rows.items()}
 
 
 class Detector:
@@ -80,6 +78,7 @@ class Detector:
     profiling_interval: ClassVar[int] = 1
     custom_sections: ClassVar[dict[str, CustomSection]] = {}
 
+    _native: ClassVar[native.straggler.Detector | None] = None
     _wrappings: ClassVar[list[Wrapping]] = []
     _is_due: ClassVar[bool] = False
     _has_timed: ClassVar[bool] = False
@@ -118,21 +117,23 @@ class Detector:
         if cls.initialized:
             raise AssertionError("Detector is initialized already; call Detector.shutdown() first")
         scores = _chosen_scores(scores_to_compute)
-        profiling_interval = _arguments.whole_number("profiling_interval", profiling_interval, 1)
+        profiling_interval = whole_number("profiling_interval", profiling_interval, 1)
         parts = communication_kernels
-        cuda_major = int((torch.version.cuda or "0").partition(".")[0])
-        warnings = ops._detector_start(
-            _RELATIVE in scores,
-            _INDIVIDUAL in scores,
-            bool(gather_on_rank0),
-            _arguments.node(node_name),
-            _arguments.stage(stage),
+        scoring = core.ScoreOptions(
+            relative=_RELATIVE in scores,
+            individual=_INDIVIDUAL in scores,
+            gathers=bool(gather_on_rank0),
+            node=_options.node(node_name),
+            stage=_options.stage(stage),
+        )
+        Detector._native = core.Detector(
+            scoring,
             profiling_interval,
-            _arguments.interval(report_time_interval),
-            torch.cuda.is_available(),
-            f"libcupti.so.{cuda_major}" if use_cupti else "",
-            cuda_major,
-            [parts] if isinstance(parts, str) else list(parts),
+            report_interval_s=_options.interval(report_time_interval),
+            on_gpu=torch.cuda.is_available(),
+            use_cupti=bool(use_cupti),
+            cuda_major=int((torch.version.cuda or "0").partition(".")[0]),
+            communication_kernels=[parts] if isinstance(parts, str) else list(parts),
         )
         Detector.initialized = True
         Detector.scores_to_compute = scores
@@ -140,7 +141,7 @@ class Detector:
         Detector.profiling_interval = profiling_interval
         Detector._warned = set()
         Detector._has_timed = False
-        warn(warnings)
+        warn(Detector._native.warnings)
 
     @classmethod
     def shutdown(cls) -> None:
@@ -148,7 +149,7 @@ class Detector:
         cls.restore_original_callables()
         Detector.initialized = Detector._is_due = False
         Detector.custom_sections = {}
-        ops._detector_stop()
+        Detector._native = None
 
     @classmethod
     def release_cupti(cls, finalize: bool = False) -> None:
@@ -157,7 +158,8 @@ class Detector:
         Args:
             finalize: Also detaches CUPTI from the process, for all of its users.
         """
-        ops._release_cupti(finalize)
+        if cls._native is not None:
+            cls._native.release_cupti(bool(finalize))
 
     @classmethod
     def detection_section(cls, name: str | None = None, profile_cuda: bool = True) -> _Entry:
@@ -208,21 +210,23 @@ class Detector:
         return cls._is_due
 
     @classmethod
-    def _require_initialized(cls, error: type[Exception]) -> None:
-        if not cls.initialized:
+    def _running(cls, error: type[Exception] = AssertionError) -> native.straggler.Detector:
+        if cls._native is None:
             raise error("Detector is not initialized.")
+        return cls._native
 
     @classmethod
+    @outside_graphs
     def _count_step(cls) -> bool:
-        cls._require_initialized(AssertionError)
-        is_due: bool = _ops.detector_tick(time.monotonic()) and ops._detector_agree(*_ops.world())
+        detector = cls._running()
+        is_due = detector.tick(time.monotonic()) and detector.agree(default_group())
         if is_due != cls._is_due:  # any write to a class empties Python's caches of its attributes
             Detector._is_due = is_due
         return is_due
 
     @classmethod
     def _add_section(cls, name: str) -> CustomSection | None:
-        cls._require_initialized(RuntimeError)
+        detector = cls._running(RuntimeError)
         if not isinstance(name, str) or "\0" in name:
             raise TypeError(f"a section is named {name!r}; pass a string of text")
         if len(cls.custom_sections) >= _MOST_SECTIONS:
@@ -231,7 +235,7 @@ class Detector:
                 "step numbers and the like out of the names"
             )
             return None
-        return cls.custom_sections.setdefault(name, CustomSection(name, ops._section_add(name)))
+        return cls.custom_sections.setdefault(name, CustomSection(name, detector.add_section(name)))
 
     @classmethod
     def _warn_once(cls, message: str) -> None:
@@ -240,33 +244,36 @@ class Detector:
             warn([message])
 
     @classmethod
+    @outside_graphs
     def _report_on_every_rank(cls) -> Report:
-        cls._require_initialized(AssertionError)
         start = time.perf_counter()
-        table, sections, nodes, summaries, names, own_sections, gpu_timing, dropped = (
-            ops._detector_report(*_ops.world())
-        )
-        ranks = range(len(nodes)) if cls.gather_on_rank0 else [_ops.rank()]
-        columns = [dict(zip(ranks, column, strict=True)) for column in table.T.tolist()]
-        gpu_relative, gpu_individual, coverage, timed_sections, *by_section = columns
-        relative, individual = (name in cls.scores_to_compute for name in _SCORES)
-        have_data = [count > 0 for count in timed_sections.values()]
-        rows = summaries.tolist()
+        found = cls._running().report(default_group())
+        ranks = range(len(found.nodes)) if cls.gather_on_rank0 else [rank()]
+
+        def by_rank(family: str, scores: list[float]) -> dict[int, float]:
+            return dict(zip(ranks, scores, strict=True)) if family in cls.scores_to_compute else {}
+
+        def by_section(family: str) -> dict[str, dict[int, float]]:
+            if family not in cls.scores_to_compute:
+                return {}
+            sections = found.section_scores(individual=family == _INDIVIDUAL)
+            return {name: by_rank(family, scores) for name, scores in sections.items()}
+
         report = Report(
-            gpu_relative if relative else {},
-            dict(zip(sections, by_section[0::2], strict=True)) if relative else {},
-            gpu_individual if individual else {},
-            dict(zip(sections, by_section[1::2], strict=True)) if individual else {},
-            dict(zip(ranks, nodes, strict=True)),
-            _summaries(names[:own_sections], rows[:own_sections]),
-            _summaries(names[own_sections:], rows[own_sections:]),
-            (time.perf_counter() - start) * 1e3,
-            cls.gather_on_rank0,
-            _ops.rank(),
-            "ok" if all(have_data) else "partial data" if any(have_data) else "no data",
-            _GPU_TIMINGS[gpu_timing],
-            coverage if relative else {},
-            dropped,
+            gpu_relative_perf_scores=by_rank(_RELATIVE, found.gpu_relative),
+            section_relative_perf_scores=by_section(_RELATIVE),
+            gpu_individual_perf_scores=by_rank(_INDIVIDUAL, found.gpu_individual),
+            section_individual_perf_scores=by_section(_INDIVIDUAL),
+            rank_to_node=dict(zip(ranks, found.nodes, strict=True)),
+            local_section_summaries=_summaries(found.section_summaries()),
+            local_kernel_summaries=_summaries(found.kernel_summaries()),
+            generate_report_elapsed_time=(time.perf_counter() - start) * 1e3,
+            gather_on_rank0=cls.gather_on_rank0,
+            rank=rank(),
+            status=found.status,
+            gpu_timing=found.gpu_timing,
+            gpu_coverage=by_rank(_RELATIVE, found.gpu_coverage),
+            dropped_records=found.dropped_records,
         )
         cls._warn_of_gaps(report)
         return report
@@ -280,7 +287,7 @@ class Detector:
                 "Use detection_section; or, after wrap_callables, call the attribute itself and "
                 "not a reference that was saved before"
             )
-        score = report.gpu_relative_perf_scores.get(_ops.rank(), 1)
+        score = report.gpu_relative_perf_scores.get(rank(), 1)
         if report.local_kernel_summaries and math.isnan(score):
             cls._warn_once(
                 "the relative GPU scores are NaN, since no kernel ran on all ranks; if they run "

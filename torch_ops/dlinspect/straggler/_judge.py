@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import dlinspect._native  # noqa: F401 (registers the class)
-from dlinspect.straggler import _arguments
+from dlinspect._arguments import whole_number
+from dlinspect.straggler import _options
+from dlinspect.straggler._core import core
 
 
 def _dense_floats(values: Any) -> Tensor:
@@ -28,15 +29,14 @@ class Judge:
     def __init__(
         self, ranks: int, groups: Iterable[int] | Tensor | None = None, threshold: float = 0.7
     ) -> None:
-        ranks = _arguments.whole_number("ranks", ranks, lowest=1)
+        ranks = whole_number("ranks", ranks, lowest=1)
         if isinstance(groups, Tensor):
             groups = groups.tolist()
         given = [0] * ranks if groups is None else groups
-        labels = [_arguments.whole_number("a label in groups", label) for label in given]
+        labels = [whole_number("a label in groups", label) for label in given]
         if len(labels) != ranks:
             raise ValueError(f"groups has {len(labels)} labels; pass one for each of {ranks} ranks")
-        threshold = _arguments.threshold("threshold", threshold)
-        self._judge = torch.classes.dlinspect._Judge(labels, threshold)
+        self._judge = core.Judge(labels, _options.threshold("threshold", threshold))
 
     def update(self, own_time: Tensor, work: Tensor | None = None) -> list[int]:
         """Takes one report, and returns the ranks that are slow now, in rising order.
@@ -46,5 +46,4 @@ class Judge:
             work: [ranks, steps], such as tokens, if steps differ in size.
         """
         units = None if work is None else _dense_floats(work)
-        slow: list[int] = self._judge.update(_dense_floats(own_time), units)
-        return slow
+        return self._judge.update(_dense_floats(own_time), units)

@@ -1,7 +1,6 @@
 """Straggler detection for any training loop."""
 
 import atexit
-import json
 import logging
 import math
 import os
@@ -13,15 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from dlinspect import _arguments
 from dlinspect._errors import warn
-from dlinspect.straggler import _arguments, _batched_waits, _ops
-from dlinspect.straggler._ops import ops, switch_activity
+from dlinspect._native import native
+from dlinspect.straggler import _batched_waits, _options
+from dlinspect.straggler._core import core, default_group, outside_graphs, rank
 
 _Batch = TypeVar("_Batch")
 
-# In the order of `Activity` in csrc/straggler/timeline.h.
-PHASES = {"data": 0, "forward": 1, "backward": 2, "optimizer": 3}
-AFTER_BACKWARD, _WAITING = 4, 5
 _MOST_LINES = 8
 
 
@@ -45,36 +43,22 @@ class Verdict:
     stage: int | None = None
 
 
-@dataclass(frozen=True)
-class Assessment:
-    verdicts: list[Verdict]
-    slowed: list[int]  # the stragglers that are slow against their own past too
-    relative_scores: list[float]
-    individual_scores: list[float]
-
-
-def _verdict(recorded: dict[str, Any], message: str) -> Verdict:
-    figures = float(recorded["slowdown"]), float(recorded["lost_s_per_step"])
-    place = recorded.get("rank"), recorded.get("node"), recorded["phase"] or None
-    return Verdict(recorded["kind"], message, *figures, *place, recorded.get("group"))
-
-
 class _Activity:
     def __init__(self, activity: int) -> None:
         self._activity = activity
         self._interrupted: list[int] = []
 
-    @_ops.outside_graphs
+    @outside_graphs
     def __enter__(self) -> None:
-        self._interrupted.append(switch_activity(self._activity))
+        self._interrupted.append(core.switch_activity(self._activity))
 
-    @_ops.outside_graphs
+    @outside_graphs
     def __exit__(self, *error: object) -> None:
-        switch_activity(self._interrupted.pop())
+        core.switch_activity(self._interrupted.pop())
 
 
 class Session:
-    """The process's one monitor in the op library, as `StepMonitor` and the callback share it."""
+    """The process's one monitor, as `StepMonitor` and the callback share it."""
 
     def __init__(
         self,
@@ -90,25 +74,28 @@ class Session:
         individual_threshold: float = 0,
         work_is_guessed: bool = False,
     ) -> None:
-        warnings = ops._monitor_start(
-            _arguments.node(node_name),
-            _arguments.stage(stage),
-            _arguments.threshold("threshold", threshold),
-            individual_threshold,
-            work_is_guessed,
-            _arguments.interval(report_time_interval),
-            "" if log_dir is None else str(Path(log_dir).expanduser().absolute()),
-            _arguments.whole_number("start_step", start_step, lowest=0),
-            on_gpu,
+        self._monitor = core.LiveMonitor(
+            node=_options.node(node_name),
+            stage=_options.stage(stage),
+            threshold=_options.threshold("threshold", threshold),
+            individual_threshold=individual_threshold,
+            work_is_guessed=work_is_guessed,
+            report_interval_s=_options.interval(report_time_interval),
+            log_dir=None if log_dir is None else Path(log_dir).expanduser().absolute(),
+            start_step=_arguments.start_step(start_step),
+            on_gpu=on_gpu,
         )
         self.is_open = True
-        self.run_dir: Path | None = None
         self._logger = logger
         self._work = 0.0  # of the step under way
         self._explained: set[str] = set()
         self._stop_listening = _batched_waits.listen()
         atexit.register(self.close)
-        warn(warnings)
+        warn(self._monitor.take_warnings())
+
+    @property
+    def run_dir(self) -> Path | None:
+        return self._monitor.run_folder
 
     def add_work(self, work: Any) -> None:
         try:
@@ -121,18 +108,20 @@ class Session:
 
     def end_step(self) -> None:
         work, self._work = self._work, 0.0
-        _ops.end_step(work)
+        core.end_step(work)
 
-    def assess(self, step: int) -> Assessment:
-        line, messages, slowed, scores, run_dir, warnings = ops._monitor_report(step, *_ops.world())
-        self.run_dir = Path(run_dir) if run_dir else None
-        warn(warnings)
-        verdicts = list(map(_verdict, json.loads(line).get("verdicts", []), messages))
-        return Assessment(verdicts, slowed, *scores.tolist())
+    def is_report_due(self) -> bool:
+        """Call it once per step. Now and then it is a collective."""
+        return self._monitor.tick(time.monotonic()) and self._monitor.agree(default_group())
+
+    def assess(self, step: int) -> tuple[list[Verdict], native.straggler.Assessment]:
+        assessment = self._monitor.report(max(step, 0), default_group())
+        warn(self._monitor.take_warnings())
+        return [Verdict(*fields) for fields in assessment.verdicts()], assessment
 
     def log(self, verdicts: list[Verdict]) -> None:
         """Stragglers are logged at every report, and the other kinds when they appear."""
-        if _ops.rank() != 0:
+        if rank() != 0:
             return
         stragglers = [verdict for verdict in verdicts if verdict.kind == "straggler"]
         for verdict in stragglers[:_MOST_LINES]:
@@ -151,7 +140,8 @@ class Session:
             self.is_open = False
             atexit.unregister(self.close)
             self._stop_listening()
-            warn(ops._monitor_stop())
+            self._monitor.close()
+            warn(self._monitor.take_warnings())
 
 
 class StepMonitor:
@@ -196,7 +186,7 @@ class StepMonitor:
             logger=logging.getLogger("dlinspect.straggler"),
         )
         self._step = start_step - 1
-        self._phases = {name: _Activity(activity) for name, activity in PHASES.items()}
+        self._phases = {name: _Activity(activity) for name, activity in core.PHASES.items()}
 
     @property
     def run_dir(self) -> Path | None:
@@ -206,12 +196,12 @@ class StepMonitor:
     def phase(self, name: str) -> _Activity:
         """A context whose body is "data", "forward", "backward" or "optimizer". They may nest."""
         if name not in self._phases:
-            raise ValueError(f"there is no phase {name!r}; pass one of {', '.join(PHASES)}")
+            raise ValueError(f"there is no phase {name!r}; pass one of {', '.join(self._phases)}")
         return self._phases[name]
 
     def waiting(self) -> _Activity:
         """A context for a wait on other ranks that does not go through torch.distributed."""
-        return _Activity(_WAITING)
+        return _Activity(core.WAITING)
 
     def batches(self, loader: Iterable[_Batch]) -> Iterator[_Batch]:
         """Yields the loader's batches, and times fetching them as the phase "data"."""
@@ -224,7 +214,7 @@ class StepMonitor:
                     return
             yield batch
 
-    @_ops.outside_graphs
+    @outside_graphs
     def step(self, work: float = 1) -> list[Verdict] | None:
         """Ends a step, and reports if that is due.
 
@@ -238,13 +228,13 @@ class StepMonitor:
         self._session.add_work(work)
         self._session.end_step()
         self._step += 1
-        is_due = _ops.monitor_tick(time.monotonic()) and ops._monitor_agree(*_ops.world())
-        return self.report() if is_due else None
+        return self.report() if self._session.is_report_due() else None
 
+    @outside_graphs
     def report(self) -> list[Verdict]:
         """Reports now, on the steps since the last report. All ranks must call it."""
         self._require_open()
-        verdicts = self._session.assess(max(self._step, 0)).verdicts
+        verdicts, _ = self._session.assess(self._step)
         self._session.log(verdicts)
         return verdicts
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dlinspect._linear import GEMMS
 from dlinspect.plugins._router import is_now
 from dlinspect.plugins.base import BaseConfigAPIMapper, BaseNamespaceAPI, narrow
 from dlinspect.plugins.config_manager import Settings
@@ -35,7 +36,7 @@ class TEConfigAPIMapper(BaseConfigAPIMapper):
 
     def parse_config_and_api(self, config: Settings, **kwargs: Any) -> tuple[bool, Settings | None]:
         names_gemms = "gemms" in config or "gemms_struct" in config
-        gemms = (kwargs["gemm"],) if kwargs.get("gemm_parsing") else ("fprop", "dgrad", "wgrad")
+        gemms = (kwargs["gemm"],) if kwargs.get("gemm_parsing") else GEMMS
         for gemm in gemms:
             narrowed: Settings | None = own_copy(config)
             if narrowed is not None and names_gemms:

@@ -30,8 +30,7 @@ Answer = tuple[bool, int | None]
 
 
 def _step_of(kwargs: dict[str, Any]) -> int:
-    step: int | None = kwargs.get("iteration")
-    return _state.manager()._trainer_iteration_count if step is None else step
+    return _state.manager().step_of(kwargs)
 
 
 class _BuiltIn(TEConfigAPIMapper):

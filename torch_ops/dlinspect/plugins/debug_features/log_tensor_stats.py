@@ -32,8 +32,7 @@ class LogTensorStats(GenericConfigAPIMapper):
         self, config: Settings, layer_name: str, **kwargs: Any
     ) -> dict[str, Tensor]:
         manager = _state.manager()
-        step = kwargs.get("iteration")
-        step = manager._trainer_iteration_count if step is None else step
+        step = manager.step_of(kwargs)
         gauge = manager.readings.gauge("LogTensorStats", config, layer_name, kwargs["tensor_name"])
         x = kwargs["tensor"]
         if not gauge.meter.is_due(step) or x is None:
@@ -49,8 +48,7 @@ class LogTensorStats(GenericConfigAPIMapper):
         return {"min", "max", "mean", "std", "l1_norm", "l2_norm"}
 
     def _get_current_iteration(self, **kwargs: Any) -> int:
-        step: int | None = kwargs.get("iteration")
-        return _state.manager()._trainer_iteration_count if step is None else step
+        return _state.manager().step_of(kwargs)
 
     def _check_log_frequency(self, config: Settings, **kwargs: Any) -> bool:
         schedule = (config.get(key) for key in ("freq", "start_step", "end_step", "start_end_list"))

@@ -1,14 +1,14 @@
 // Marks are CUDA events. A failed call costs a sample and never throws: PyTorch reports a broken
 // device soon enough, at the operation that the user would look at.
+#include "torch_ops/ops/cuda_clock.h"
+
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <tuple>
 #include <vector>
 
-#include "torch_ops/straggler/gpu_clock.h"
-
-namespace dlinspect::straggler {
+namespace dlinspect::ops {
 namespace {
 
 bool succeeded(cudaError_t result) {
@@ -16,7 +16,7 @@ bool succeeded(cudaError_t result) {
   return result == cudaSuccess;
 }
 
-class CudaClock final : public Clock {
+class CudaClock final : public straggler::Clock {
  public:
   ~CudaClock() override {
     for (cudaEvent_t event : events_) succeeded(cudaEventDestroy(event));
@@ -80,8 +80,8 @@ class CudaClock final : public Clock {
   std::vector<Mark> unused_;
 };
 
-const auto kRegistered =
-    make_gpu_clock = []() -> std::unique_ptr<Clock> { return std::make_unique<CudaClock>(); };
-
 }  // namespace
-}  // namespace dlinspect::straggler
+
+std::unique_ptr<straggler::Clock> make_cuda_clock() { return std::make_unique<CudaClock>(); }
+
+}  // namespace dlinspect::ops

@@ -1,0 +1,51 @@
+#include "torch_ops/straggler/live_monitor.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "torch_ops/ops/backend.h"
+#include "torch_ops/straggler/collectives.h"
+
+namespace dlinspect::straggler {
+
+std::unique_ptr<Clock> gpu_clock(Words& warnings) {
+  if (ops::has_backend(at::kCUDA)) return ops::backend_for(at::kCUDA).make_clock();
+  warnings.emplace_back(
+      "dlinspect was built without CUDA, so it times the host and not the GPU; rebuild it where "
+      "nvcc is on PATH");
+  return nullptr;
+}
+
+LiveMonitor::LiveMonitor(MonitorOptions options, double report_interval_s,
+                         std::filesystem::path log_dir, int64_t start_step, bool on_gpu)
+    : monitor_(std::move(options)),
+      cadence_(report_interval_s, 1),
+      log_(std::move(log_dir), start_step) {
+  if (live_timeline().is_running()) {
+    throw std::runtime_error("a StepMonitor is running already; close it first");
+  }
+  std::unique_ptr<Clock> clock = on_gpu ? gpu_clock(warnings_) : nullptr;
+  listener_ = listen_for_waits();
+  live_timeline().start(clock ? std::move(clock) : ops::backend_for(at::kCPU).make_clock());
+}
+
+LiveMonitor::~LiveMonitor() { stop_timing(); }
+
+Assessment LiveMonitor::report(int64_t step, Group& group) {
+  Assessment found = monitor_.assess(live_timeline().take_steps(), group);
+  found.record.step = step;
+  if (group.rank() == 0) log_.append(found.record, std::ssize(found.relative), warnings_);
+  return found;
+}
+
+void LiveMonitor::close() {
+  stop_timing();
+  log_.close(warnings_);
+}
+
+void LiveMonitor::stop_timing() {
+  if (listener_) live_timeline().stop();
+  listener_.reset();
+}
+
+}  // namespace dlinspect::straggler
