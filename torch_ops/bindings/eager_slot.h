@@ -4,7 +4,6 @@
 #include <c10/core/SafePyObject.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -42,8 +41,7 @@ inline bool try_to_observe(const at::Tensor& x, const at::Tensor& state) {
 
 inline bool observe_plain(const py::handle& object, const at::Tensor& state, bool fwd) {
   if (!THPVariable_CheckExact(object.ptr())) return false;
-  // A forward that runs during a backward is a checkpoint's recomputation, and was counted before.
-  if (fwd && torch::autograd::get_current_graph_task_id() != -1) return true;
+  if (fwd && ops::is_recomputing()) return true;
   const at::Tensor& x = THPVariable_Unpack(object.ptr());
   const py::gil_scoped_release release;
   return try_to_observe(x, state);

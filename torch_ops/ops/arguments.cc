@@ -1,8 +1,12 @@
 #include "torch_ops/ops/arguments.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "csrc/config/stat_names.h"
 
 namespace dlinspect::ops {
+
+bool is_recomputing() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 DType dtype_of(const at::Tensor& x) {
   switch (x.scalar_type()) {

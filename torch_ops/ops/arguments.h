@@ -23,6 +23,9 @@ auto with_value_errors(const Check& check) {
   }
 }
 
+// A forward that runs during a backward is a checkpoint's recomputation, and was counted before.
+C10_EXPORT bool is_recomputing();
+
 DType dtype_of(const at::Tensor& x);
 
 // Valid while `x` lives and keeps its shape.

@@ -8,7 +8,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <tuple>
@@ -102,7 +101,7 @@ at::Tensor round_trip_by_key(const at::Tensor& x, int64_t cast, const MaybeTenso
 // As `observe`, for a cast state.
 void observe_cast(const at::Tensor& x, const at::Tensor& state, int64_t cast,
                   const MaybeTensor& control, bool fwd) {
-  if (x.is_meta() || (fwd && torch::autograd::get_current_graph_task_id() != -1)) return;
+  if (x.is_meta() || (fwd && is_recomputing())) return;
   TORCH_CHECK_VALUE(x.device() == state.device(), "x is on ", x.device(), " but its state is on ",
                     state.device(), "; with a compiled model, call attach after moving the model");
   TORCH_CHECK_VALUE(state.is_contiguous() && state.numel() == StateShape{.cast = true}.words(),

@@ -1,7 +1,6 @@
 // torch.ops.dlinspect: the statistics ops. docs/statistics.md is their reference.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <optional>
@@ -47,8 +46,7 @@ void observe(const at::Tensor& x, const at::Tensor& state, bool fwd) {
                     "; make the state on x's device (with a compiled model: call "
                     "attach after moving the model)");
   if (state.is_cpu()) spec_of_host_state(state);
-  // A forward that runs during a backward is a checkpoint's recomputation, and was counted before.
-  if (fwd && torch::autograd::get_current_graph_task_id() != -1) return;
+  if (fwd && is_recomputing()) return;
   backend_for(x.device()).observe(view_of(x), state, shape);
 }
 
