@@ -218,10 +218,13 @@ Command describe_plan() {
   return {
       .name = "plan",
       .summary = "Predict a training step's time and memory, or search for the best layout",
-      .example = "dlinspect plan configs/plans/llama3_70b.yaml --search --gpus 2048",
+      .example = "dlinspect plan plan.yaml --search --gpus 2048",
       .options =
-          {path_option("CONFIG", "FILE", "A YAML plan; dlcalc's 3dtrn files are read as they are",
-                       options->config),
+          {path_option(
+               "CONFIG", "FILE",
+               "A YAML plan, or a 3dtrn file of dlcalc. For --search this is enough: {model: "
+               "llama3-8b, data: {gbs: 512, seqlen: 8192}, hardware: {node_type: dgx-h100}}",
+               options->config),
            {"--layer", "Also show one layer's kernels and saved tensors", &options->layer},
            {"--search", "Rank the layouts that fit", &options->search},
            parsed("--gpus", "COUNT", "Search over this many GPUs, not the plan's", options->gpus,

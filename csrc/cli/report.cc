@@ -40,7 +40,7 @@ Command describe_report() {
   return {.name = "report",
           .summary = "Say where and why a training run went wrong",
           .example = "dlinspect report dlinspect_runs --html report.html",
-          .options = {path_option("RUN", "RUN",
+          .options = {path_option("RUN", "PATH",
                                   "A run folder, one of its files, or a log_dir for its newest run",
                                   options->run, true),
                       options->views.html_option(), options->views.config_option(),

@@ -17,6 +17,17 @@ const Node& required_field(const Node& map, std::string_view key) {
   return *field;
 }
 
+void require_fields(const Node& map, const Words& keys) {
+  Words missing;
+  for (const std::string& key : keys) {
+    if (map.find(key) == nullptr) missing.push_back(quote(key));
+  }
+  if (missing.size() > 1) {
+    map.fail(fmt::format("the keys {} are missing; add them", list_some(missing, keys.size())));
+  }
+  for (const std::string& key : keys) required_field(map, key);
+}
+
 int64_t as_size(const Node& node) { return node.as_integer(1, kLargestSize); }
 
 double as_positive(const Node& node) { return parse_field(node, parse_positive); }

@@ -16,6 +16,8 @@ inline constexpr int64_t kLargestSize = int64_t{1} << 30;
 // Null if the key is absent or has no value.
 const Node* optional_field(const Node& map, std::string_view key);
 const Node& required_field(const Node& map, std::string_view key);
+// Names all that are missing at once.
+void require_fields(const Node& map, const Words& keys);
 
 // Calls `parse(text)`, and puts the node's place before its complaint.
 template <class Parse>

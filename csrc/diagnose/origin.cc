@@ -52,9 +52,14 @@ class StepSightings {
     return !is_layer && (is_bias || first_call_of(parent) != nullptr) ? parent : parameter.layer;
   }
 
+  // Whether a parameter of the layer, or of one inside it, is watched only through its gradient.
   [[nodiscard]] bool may_hide_weight(std::string_view layer) const {
-    return find(layer, TensorKind::kWgrad) != nullptr &&
-           find(layer, TensorKind::kWeight) == nullptr;
+    const std::string inside = std::string(layer) + '.';
+    return std::ranges::any_of(all_, [&](const Sighting& one) {
+      return one.tensor == TensorKind::kWgrad &&
+             (one.layer == layer || one.layer.starts_with(inside)) &&
+             find(one.layer, TensorKind::kWeight) == nullptr;
+    });
   }
 
   [[nodiscard]] const Sighting* first_call_of(std::string_view layer) const {
@@ -148,12 +153,26 @@ void drop_harmless_negative_infs(std::vector<Suspect>& suspects, const StepSight
   if (input != nullptr && is_finite(*input)) std::erase_if(suspects, is_cleared);
 }
 
+// A forward can hide a NaN in its weight, as fused attention does, and only its backward show it.
+// Had an early update spoilt the weight, the layer's gradient or other layers' weights would be
+// too.
+bool is_hidden_by_forward(const Suspect& weight, const Suspect& first,
+                          std::span<const Suspect> suspects, const StepSightings& step) {
+  const std::string_view owner = step.owner_of(*weight.sighting);
+  const Sighting* gradient = step.find(owner, TensorKind::kGradient);
+  const auto is_of_other_layer = [&](const Suspect& other) {
+    return other.pass() == Pass::kWeights && step.owner_of(*other.sighting) != owner;
+  };
+  return first.pass() == Pass::kBackward && gradient != nullptr && is_finite(*gradient) &&
+         std::ranges::none_of(suspects, is_of_other_layer);
+}
+
 // Weights are read when the step ends. One is to blame unless its layer's own tensors clear it.
 const Suspect* guilty_weight(std::span<const Suspect> suspects, const StepSightings& step,
                              const Suspect* first) {
   for (const Suspect& suspect : suspects) {
     if (suspect.sighting->tensor != TensorKind::kWeight) continue;
-    if (first == nullptr) return &suspect;
+    if (first == nullptr || is_hidden_by_forward(suspect, *first, suspects, step)) return &suspect;
     const std::string_view owner = step.owner_of(*suspect.sighting);
     const Sighting* output = step.find(owner, TensorKind::kOutput);
     const Sighting* call = step.first_call_of(owner);

@@ -145,7 +145,9 @@ record::Origin explain(const Birth& birth, const StepContext& context) {
     origin.message +=
         fmt::format(", in each step down to a loss scale of {:g}", *context.loss_scale);
   }
-  if (first.tensor == TensorKind::kOutput && !birth.is_weight_watched) {
+  const bool used_weight =
+      first.tensor == TensorKind::kOutput || first.tensor == TensorKind::kDgrad;
+  if (used_weight && !birth.is_weight_watched) {
     origin.next_step += " Its weight, which this step did not watch, may be corrupt too.";
   }
   if (context.unwatched_steps > 0 && first.tensor == TensorKind::kWeight) {

@@ -47,6 +47,7 @@ int64_t layers_with(const Node* share, int64_t layers) {
 Experts read_experts(const Node& moe, int64_t layers) {
   moe.require_map_of(Words{"n_experts", "expert_inter_sz", "experts_per_token", "capacity_factor",
                            "moe_frequency", "expert_tp_degree", "shared_inter_sz"});
+  require_fields(moe, {"n_experts", "experts_per_token", "expert_inter_sz"});
   const int64_t count = as_size(required_field(moe, "n_experts"));
   const Node* capacity = optional_field(moe, "capacity_factor");
   return {.layers = layers_with(optional_field(moe, "moe_frequency"), layers),
@@ -59,6 +60,7 @@ Experts read_experts(const Node& moe, int64_t layers) {
 
 LatentAttention read_latent(const Node& latent, int64_t head_dim) {
   latent.require_map_of(Words{"kv_rank", "q_rank", "rotary_dim", "value_dim"});
+  require_fields(latent, {"kv_rank", "rotary_dim", "value_dim"});
   return {.kv_rank = as_size(required_field(latent, "kv_rank")),
           .query_rank = size_or(latent, "q_rank", 0),
           .rotary_dim = required_field(latent, "rotary_dim").as_integer(0, head_dim),
@@ -72,6 +74,8 @@ Transformer read_model_section(const Node& section) {
                                "head_dim", "vocab_sz", "glu", "rotary_embeds", "dropout",
                                "tie_embeddings", "moe", "sliding_window", "window_frequency",
                                "latent_attention"});
+  require_fields(section, {"n_layers", "hidden_sz", "inter_sz", "n_q_heads", "n_kv_heads",
+                           "head_dim", "vocab_sz", "glu"});
   const auto size = [&](const char* key) { return as_size(required_field(section, key)); };
   Transformer model{.layers = size("n_layers"),
                     .hidden = size("hidden_sz"),

@@ -99,6 +99,7 @@ void read_performance(const Node& section, Plan& plan) {
 }
 
 Sites read_sites(const Node& section) {
+  require_fields(section, {"n_dcs", "interconnect_bandwidth_gbps", "interconnect_latency_s"});
   return {as_size(required_field(section, "n_dcs")),
           as_between(required_field(section, "interconnect_bandwidth_gbps"), 1e-3, 1e9) * 1e9 / 8,
           as_between(required_field(section, "interconnect_latency_s"), 0, 10)};
@@ -130,12 +131,9 @@ void check_layout(const Node& root, PlanFile& file) {
     file.warnings.push_back(required_field(parallelism, "vpp").locate("is ignored, since pp is 1"));
     layout.vpp = 1;
   }
-  if (const std::string problem = layout_problem(file.plan); !problem.empty()) {
-    parallelism.fail(problem);
-  }
-  if (const std::string problem = uneven_split_problem(file.plan); !problem.empty()) {
-    parallelism.fail(problem);
-  }
+  std::string problem = layout_problem(file.plan);
+  if (problem.empty()) problem = uneven_split_problem(file.plan);
+  if (!problem.empty()) parallelism.fail(problem + " (--search needs no parallelism section)");
   if (file.gpus != 0 && file.gpus != layout.gpus()) {
     parallelism.fail(fmt::format("tp*cp*pp*dp = {}*{}*{}*{} = {}, but n_gpus = {}", layout.tp,
                                  layout.cp, layout.pp, layout.dp, layout.gpus(), file.gpus));
@@ -149,11 +147,13 @@ PlanFile read_plan(const std::filesystem::path& path, const model::Hardware& har
                    const Constants& constants) {
   const Node root = config::read_yaml(path);
   check_keys(root);
+  require_fields(root, {"model", "data", "hardware"});
   PlanFile file;
   Plan& plan = file.plan;
   read_model(required_field(root, "model"), path.parent_path(), file);
 
   const Node& data = required_field(root, "data");
+  require_fields(data, {"gbs", "seqlen"});
   plan.global_batch = as_size(required_field(data, "gbs"));
   plan.seq_len = as_size(required_field(data, "seqlen"));
   plan.layout.micro_batch = size_or(data, "microbatch_sz", 1);

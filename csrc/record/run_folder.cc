@@ -165,9 +165,9 @@ std::vector<std::vector<fs::path>> files_by_part(const fs::path& run, Stream str
   }
   const std::optional<fs::path> folder = existing_run(run);
   if (!folder) {
-    throw FileNotFound(
-        fmt::format("{}: {}; pass the log_dir given to attach, or a run folder in it", run.string(),
-                    fs::exists(run, missing) ? "holds no run" : "no such folder"));
+    throw FileNotFound(fmt::format(
+        "{}: {}; pass the log_dir given to attach or StepMonitor, or a run folder in it",
+        run.string(), fs::exists(run, missing) ? "holds no run" : "no such folder"));
   }
   std::vector<std::vector<fs::path>> parts;
   for (const auto& [number, by_rank] : record_files(*folder, stream)) {

@@ -113,6 +113,26 @@ def test_one_warning_tells_of_a_corrupt_weight_at_once():
                 assert 'weight of "model.model.layers.1.mlp.up_proj" has 1 inf' in message
 
 
+class IgnoresNan(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).nan_to_num()
+
+
+@pytest.mark.parametrize("start_step", [0, 101], ids=["written", "not written"])
+def test_a_corrupt_weight_that_the_forward_hides(start_step):
+    model = nn.Sequential(nn.Linear(4, 4), IgnoresNan(4, 4), nn.Linear(4, 1))
+    model[1].weight.data[0, 0] = math.nan
+    with dlinspect.attach(model, start_step=start_step, on_nonfinite="raise") as inspector:
+        model(torch.randn(3, 4)).sum().backward()
+        with warnings_given(), pytest.raises(dlinspect.NonFiniteError) as raised:
+            inspector.step()
+    assert (raised.value.layer, raised.value.tensor) == (
+        "model.1",
+        "dgrad" if start_step else "weight",
+    )
+    assert ("Its weight, which this step did not watch" in str(raised.value)) == bool(start_step)
+
+
 def test_a_bad_batch_is_before_the_first_layer():
     model = blocks()
     with dlinspect.attach(model) as inspector:

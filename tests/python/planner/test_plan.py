@@ -274,6 +274,11 @@ def test_random_plans_add_up_and_stay_below_the_peak():
     ("change", "words"),
     [
         ({"parallelism": {"CP": 4}}, 'parallelism.CP: unknown key "CP"; did you mean "cp"'),
+        (
+            {"model": {"moe": {"n_experts": 8}}},
+            '"experts_per_token", "expert_inter_sz" are missing',
+        ),
+        ({"data": {"gbs": 24}}, "--search needs no parallelism section"),
         ({"precision": "fp8"}, "move it to performance"),
         ({"data": {"gbs": -2048}}, "must be at least 1"),
         ({"data": {"gbs": 100}}, "gbs = 100 is not a multiple of dp*microbatch_sz = 16*1 = 16"),
@@ -319,6 +324,11 @@ def test_the_search_ranks_plans_that_fit(model):
             32,
             True,
         )
+
+
+def test_the_plan_in_the_help_can_be_searched():
+    Path("plan.yaml").write_text(re.search(r"\{model.*\}", output("plan", "--help"), re.DOTALL)[0])
+    assert answer("plan", "plan.yaml", "--search", "--gpus", 64)["fits"]
 
 
 def test_a_search_without_a_result():

@@ -214,6 +214,15 @@ def test_a_monitor_says_what_is_wrong():
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
 
 
+@pytest.mark.parametrize("reports", [0, 2, 3])
+def test_a_job_too_short_to_name_a_rank_is_told_so(reports):
+    with log_lines("dlinspect.straggler") as lines, StepMonitor(log_dir=None) as monitor:
+        monitor.step()
+        for _ in range(reports):
+            monitor.report()
+    assert any(f"after {reports} of the 3 reports" in line for _, line in lines) == (reports < 3)
+
+
 def test_a_log_dir_that_cannot_be_written_costs_only_the_record():
     Path("file").touch()
     with StepMonitor(log_dir="file/runs") as monitor:

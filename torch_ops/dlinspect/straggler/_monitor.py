@@ -21,6 +21,7 @@ from dlinspect.straggler._core import core, default_group, outside_graphs, rank
 _Batch = TypeVar("_Batch")
 
 _MOST_LINES = 8
+_REPORTS_TO_NAME = 3
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class Session:
         self._logger = logger
         self._work = 0.0  # of the step under way
         self._explained: set[str] = set()
+        self._reports = 0
+        self._has_stepped = False
+        self._speaks = rank() == 0  # the group may be gone by the end
         self._stop_listening = _batched_waits.listen()
         atexit.register(self.close)
         warn(self._monitor.take_warnings())
@@ -108,6 +112,7 @@ class Session:
 
     def end_step(self) -> None:
         work, self._work = self._work, 0.0
+        self._has_stepped = True
         core.end_step(work)
 
     def is_report_due(self) -> bool:
@@ -116,6 +121,7 @@ class Session:
 
     def assess(self, step: int) -> tuple[list[Verdict], native.straggler.Assessment]:
         assessment = self._monitor.report(max(step, 0), default_group())
+        self._reports += 1
         warn(self._monitor.take_warnings())
         return [Verdict(*fields) for fields in assessment.verdicts()], assessment
 
@@ -141,6 +147,11 @@ class Session:
             atexit.unregister(self.close)
             self._stop_listening()
             self._monitor.close()
+            if self._speaks and self._has_stepped and self._reports < _REPORTS_TO_NAME:
+                self._logger.warning(
+                    f"Straggler detection ended after {self._reports} of the {_REPORTS_TO_NAME} "
+                    "reports that it takes to name a rank; lower report_time_interval"
+                )
             warn(self._monitor.take_warnings())
 
 
