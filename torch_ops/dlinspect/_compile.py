@@ -9,6 +9,8 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from dlinspect._errors import warn
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # 2.16 has none
+
 # Higher-order operators whose bodies may not write to a tensor from outside, as `observe` does.
 _PURE_REGIONS = {
     "cond": "torch.cond",
@@ -36,7 +38,7 @@ def refuse_in_pure_region() -> bool:
 
 def is_exporting() -> bool:
     """In PyTorch 2.11 Dynamo takes `torch.compiler.is_exporting()` to be true in any trace."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def run_eagerly_unless_inlined(function: Any) -> None:
