@@ -69,6 +69,14 @@ bool is_view_of_input(const at::Tensor& y, const at::Tensor& x) {
   return y._base().is_same(x) || (x.is_view() && y._base().is_same(x._base()));
 }
 
+// The fields of `_Region` in dlinspect/_gradients.py.
+py::object as_fields(const std::optional<ViewRegion>& region) {
+  if (!region) return py::none();
+  const auto listed = [](at::IntArrayRef sizes) { return sizes.vec(); };
+  return py::make_tuple(region->is_whole, listed(region->base_strides), listed(region->shape),
+                        listed(region->strides), region->offset);
+}
+
 class EagerLayer {
  public:
   // `slots` holds an `Observer` by the name of each watched tensor.
@@ -145,7 +153,8 @@ class EagerLayer {
   void watch(const at::Tensor& y, const WantedSlot& slot, bool is_borrowed) const {
     const at::Tensor base = writable_base(y);
     if (base.defined()) {
-      gradients_.attr("watch_view")(y, base, slot.observer, is_borrowed);
+      gradients_.attr("watch_view")(y, base, as_fields(ViewRegion(y, base)), slot.observer,
+                                    is_borrowed);
     } else if (!is_plain(y) || !hooks_natively(slot) ||
                !hook_gradient(y, slot.observer, unpacked(slot.state))) {
       gradients_.attr("watch")(y, slot.observer);
@@ -160,7 +169,7 @@ class EagerLayer {
     const at::Tensor base =
         is_linear_ && !is_borrowed && is_plain(y) ? writable_base(y) : at::Tensor();
     const bool is_only_reshaped = base.defined() && base.dim() > 0 && y.dim() > 0 &&
-                                  base.size(-1) == y.size(-1) && ViewRegion(y, base).is_whole() &&
+                                  base.size(-1) == y.size(-1) && ViewRegion(y, base).is_whole &&
                                   py::len(module.attr(EagerNames::get().forward_hooks)) == 1;
     watch(is_only_reshaped ? base : y, slot, is_borrowed);
   }
@@ -186,7 +195,8 @@ class EagerLayer {
     for (const auto& [node, index, region] : senders) {
       PyObject* object = torch::autograd::functionToPyObject(node);
       if (object == nullptr) throw py::error_already_set();
-      listed.append(py::make_tuple(py::reinterpret_steal<py::object>(object), index, region));
+      listed.append(
+          py::make_tuple(py::reinterpret_steal<py::object>(object), index, as_fields(region)));
     }
     gradients_.attr("watch_shares")(listed, slot.observer);
   }
@@ -218,9 +228,6 @@ void bind_eager(py::module_& module) {
   py::class_<VersionWatch>(module, "VersionWatch")
       .def(py::init<const at::Tensor&>())
       .def("written", &VersionWatch::written);
-  py::class_<ViewRegion>(module, "ViewRegion")
-      .def(py::init<const at::Tensor&, const at::Tensor&>())
-      .def("cut_from", &ViewRegion::cut_from);
   py::class_<EagerLayer>(module, "EagerLayer")
       .def(py::init<const py::dict&, py::object, py::object, bool>())
       .def("enter", &EagerLayer::enter)

@@ -59,6 +59,13 @@ class GradientSlot {
     py::handle(observer_.ptr(getPyInterpreter())).attr("observe")(gradient, false);
   }
 
+  void refuse(const c10::Error& error) const {
+    const std::string_view message = error.what_without_backtrace();
+    const py::gil_scoped_acquire gil;
+    py::handle(observer_.ptr(getPyInterpreter()))
+        .attr("refuse")(message.substr(0, message.find('\n')));
+  }
+
  private:
   c10::SafePyObject observer_;  // nodes die without the GIL
   at::Tensor state_;

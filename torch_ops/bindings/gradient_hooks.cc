@@ -40,12 +40,16 @@ class Shares : public std::enable_shared_from_this<Shares> {
   Shares(size_t expected, const py::object& observer, const at::Tensor& state)
       : expected_(expected), slot_(observer, state) {}
 
-  void add(const at::Tensor& share) {
-    std::unique_lock lock(mutex_);
-    if (share.defined()) {
-      const at::Tensor value = share.requires_grad() ? share.detach() : share;
-      total_ = total_.defined() ? total_.add(value) : value;
+  void add(const at::Tensor& sent, const std::optional<ViewRegion>& region) {
+    at::Tensor share = sent.defined() && sent.requires_grad() ? sent.detach() : sent;
+    try {
+      if (region && share.defined()) share = region->cut_from(share);
+    } catch (const c10::Error& error) {  // as for batched gradients
+      slot_.refuse(error);
+      share.reset();
     }
+    std::unique_lock lock(mutex_);
+    if (share.defined()) total_ = total_.defined() ? total_.add(share) : share;
     const size_t arrived = ++arrived_;
     lock.unlock();
     if (arrived == expected_) {
@@ -79,8 +83,7 @@ class ShareHook : public torch::autograd::FunctionPostHook {
       : index_(sender.index), region_(sender.region), shares_(std::move(shares)) {}
 
   Gradients operator()(const Gradients& sent, const Gradients& /*received*/) override {
-    const at::Tensor& share = sent.at(index_);
-    shares_->add(region_ && share.defined() ? region_->cut_from(share) : share);
+    shares_->add(sent.at(index_), region_);
     return sent;
   }
 

@@ -16,23 +16,26 @@ VersionWatch::VersionWatch(const at::Tensor& x)
     : counter_(torch::autograd::impl::version_counter(x)), version_(counter_.current_version()) {}
 
 at::Tensor writable_base(const at::Tensor& x) {
-  if (!x.is_view() || x.is_nested()) return {};
+  const auto has_strides = [](const at::Tensor& tensor) {
+    return !tensor.is_nested() && tensor.layout() == at::kStrided &&
+           !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  };
+  if (!x.is_view() || !has_strides(x)) return {};
   const at::Tensor base(x._base());
-  return base.grad_fn() && base.dtype() == x.dtype() ? base : at::Tensor();
+  return base.grad_fn() && base.dtype() == x.dtype() && has_strides(base) ? base : at::Tensor();
 }
 
 ViewRegion::ViewRegion(const at::Tensor& view, const at::Tensor& base)
-    : is_whole_(view.numel() == base.numel() && view.is_contiguous() && base.is_contiguous()),
-      base_strides_(base.strides()),
-      shape_(view.sizes()),
-      strides_(view.strides()),
-      offset_(view.storage_offset() - base.storage_offset()) {}
+    : is_whole(view.numel() == base.numel() && view.is_contiguous() && base.is_contiguous()),
+      base_strides(base.strides()),
+      shape(view.sizes()),
+      strides(view.strides()),
+      offset(view.storage_offset() - base.storage_offset()) {}
 
 at::Tensor ViewRegion::cut_from(const at::Tensor& gradient) const {
-  const at::Tensor values = gradient.detach();
-  if (is_whole_) return values.reshape(shape_);
-  const at::Tensor laid_out = values.new_empty_strided(values.sizes(), base_strides_).copy_(values);
-  return laid_out.as_strided(shape_, strides_, offset_);
+  if (is_whole) return gradient.reshape(shape);
+  at::Tensor laid_out = gradient.new_empty_strided(gradient.sizes(), base_strides);
+  return laid_out.copy_(gradient).as_strided(shape, strides, offset);
 }
 
 LayerInput::LayerInput(const at::Tensor& x)

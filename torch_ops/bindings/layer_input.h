@@ -31,19 +31,16 @@ class VersionWatch {
 at::Tensor writable_base(const at::Tensor& x);
 
 // Where a view lies in its base.
-class ViewRegion {
- public:
+struct ViewRegion {
   ViewRegion(const at::Tensor& view, const at::Tensor& base);
 
-  [[nodiscard]] bool is_whole() const { return is_whole_; }
   [[nodiscard]] at::Tensor cut_from(const at::Tensor& gradient) const;
 
- private:
-  bool is_whole_;
-  at::DimVector base_strides_;
-  at::DimVector shape_;
-  at::DimVector strides_;
-  int64_t offset_;
+  bool is_whole;
+  at::DimVector base_strides;
+  at::DimVector shape;
+  at::DimVector strides;
+  int64_t offset;
 };
 
 struct Sender {

@@ -20,6 +20,27 @@ def after_this_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+# Where a view lies in its base: whether it is all of it, the base's strides, and its own shape,
+# strides and offset. It is plain data, since compiled autograd cannot trace a native object.
+_Region = tuple[bool, list[int], list[int], list[int], int]
+
+
+def _cut(gradient: Tensor | None, region: _Region | None, slot: Observer) -> Tensor | None:
+    if gradient is not None and gradient.requires_grad:
+        gradient = gradient.detach()
+    if gradient is None or region is None:
+        return gradient
+    is_whole, base_strides, shape, strides, offset = region
+    try:
+        if is_whole:
+            return gradient.reshape(shape)
+        laid_out = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient)
+        return laid_out.as_strided(shape, strides, offset)
+    except RuntimeError as error:  # as for batched gradients
+        slot.refuse(str(error).partition("\n")[0])
+        return None
+
+
 class _Shares:
     """Adds up what several of a layer's nodes send to its input, and observes the sum."""
 
@@ -31,7 +52,6 @@ class _Shares:
 
     def add(self, share: Tensor | None) -> None:
         if share is not None:
-            share = share.detach() if share.requires_grad else share
             self.total = share if self.total is None else self.total + share
         self.arrived += 1
         if self.arrived == self.expected:
@@ -45,10 +65,9 @@ class _Shares:
         if total is not None:
             self.slot.observe(total, False)
 
-    def collect_from(self, node: Node, index: int, region: native.ViewRegion | None) -> None:
+    def collect_from(self, node: Node, index: int, region: _Region | None) -> None:
         def hook(sent: tuple[Tensor | None, ...], received: Any) -> None:
-            share = sent[index]
-            self.add(share if share is None or region is None else region.cut_from(share))
+            self.add(_cut(sent[index], region, self.slot))
 
         node.register_hook(hook)
 
@@ -68,12 +87,14 @@ class EagerGradients:
         if slot not in handles:
             handles[slot] = y.register_hook(slot.on_gradient)
 
-    def watch_view(self, y: Tensor, base: Tensor, slot: Observer, is_borrowed: bool) -> None:
+    def watch_view(
+        self, y: Tensor, base: Tensor, region: _Region, slot: Observer, is_borrowed: bool
+    ) -> None:
         """See Note [Views written in place]. If `is_borrowed`, the base has other users too."""
         if y.grad_fn is None:
             self.watch(y, slot)
             return
-        watch, region = native.VersionWatch(y), native.ViewRegion(y, base)
+        watch = native.VersionWatch(y)
         observed = False
 
         def at_view(gradient: Tensor | None) -> None:
@@ -83,15 +104,14 @@ class EagerGradients:
                 slot.observe(gradient, False)
 
         def at_base(gradient: Tensor | None) -> None:
-            if gradient is not None and not observed and watch.written():
-                slot.observe(region.cut_from(gradient), False)
+            part = _cut(gradient, region, slot) if not observed and watch.written() else None
+            if part is not None:
+                slot.observe(part, False)
 
         y.register_hook(at_view)
         base.register_hook(at_base)
 
-    def watch_shares(
-        self, senders: list[tuple[Node, int, native.ViewRegion | None]], slot: Observer
-    ) -> None:
+    def watch_shares(self, senders: list[tuple[Node, int, _Region | None]], slot: Observer) -> None:
         shares = _Shares(slot, len(senders))
         for sender in senders:
             shares.collect_from(*sender)
