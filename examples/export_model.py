@@ -6,7 +6,9 @@ Run: .venv/bin/python examples/export_model.py model.pt
 import argparse
 from pathlib import Path
 
-import torch
+# PyTorch 2.16 no longer offers these two as torch.jit.script and torch.jit.save.
+from torch.jit._script import script
+from torch.jit._serialization import save
 
 import dlinspect
 from tiny_transformer import TinyTransformer
@@ -18,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
     file = parser.parse_args().file
-    torch.jit.save(torch.jit.script(dlinspect.for_export(TinyTransformer(), CONFIG)), file)
+    save(script(dlinspect.for_export(TinyTransformer(), CONFIG)), file)
     print(f"Saved {file}")
 
 

@@ -12,6 +12,15 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# PyTorch 2.16 has TorchScript only under private names, where users' saved models must still open.
+for module, names in {
+    "_script": ["script"],
+    "_trace": ["trace"],
+    "_serialization": ["save", "load"],
+}.items():
+    for name in names:
+        vars(torch.jit).setdefault(name, getattr(getattr(torch.jit, module), name))
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -28,12 +28,19 @@ def receiver_of(handle: Tensor) -> Any:
     return _receivers.get(int(handle))
 
 
-# The handle is declared as written to, or the compiler would drop the call.
-@torch.library.custom_op("dlinspect::_call_back", mutates_args=["handle"])
-def _call_back(x: Tensor, handle: Tensor, fwd: bool) -> None:
+@torch.compiler.disable
+def _deliver(x: Tensor, handle: Tensor, fwd: bool) -> None:
     receiver = receiver_of(handle)
     if receiver is not None and receiver.due:
         receiver.observe_copy(x, fwd)
+
+
+# The handle is declared as written to, or the compiler would drop the call. `custom_op` would also
+# raise its version, and for that PyTorch 2.16 refuses a gradient hook.
+torch.library.define("dlinspect::_call_back", "(Tensor x, Tensor(a!) handle, bool fwd) -> ()")
+torch.library.impl("dlinspect::_call_back", "default", _deliver)
+torch.library.register_fake("dlinspect::_call_back", lambda x, handle, fwd: None)
+_call_back = torch.ops.dlinspect._call_back.default
 
 
 class Callback(Observer):
