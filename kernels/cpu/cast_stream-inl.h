@@ -91,13 +91,15 @@ HWY_INLINE void store_pair(Halves code, uint8_t* codes) {
 
 // Encodes two vectors. See Note [Rounding by addition]: here the addend also has its exponent in
 // its low bits, so the sum's low half is the code but for a bias, and the rest is done on halves.
+// Returns the bits of each lane's larger magnitude.
 template <int kMantissaBits, class T>
-HWY_INLINE void encode_pair(const T* x, RowFloats scale, const Grid& grid, uint8_t* codes) {
+HWY_INLINE RowInts encode_pair(const T* x, RowFloats scale, RowInts spread, const Grid& grid,
+                               uint8_t* codes) {
   const uint32_t lowest = bit_cast<uint32_t>(grid.smallest_normal) >> 23;
   const auto sum_of = [&](RowInts magnitude) HWY_ATTR {
     const RowFloats scaled = hn::Mul(floats_of(magnitude), scale);
     const RowInts exponent = hn::Max(hn::ShiftRight<23>(bits_of(scaled)), ints(lowest));
-    const RowInts addend = hn::Mul(exponent, ints(1 << 23 | 1 << kMantissaBits));
+    const RowInts addend = hn::Mul(exponent, spread);
     const RowFloats to_last_bits = hn::Set(RowTag(), 1.0F / (1 << (23 - kMantissaBits)));
     return bits_of(hn::MulAdd(scaled, to_last_bits, floats_of(addend)));
   };
@@ -110,6 +112,7 @@ HWY_INLINE void encode_pair(const T* x, RowFloats scale, const Grid& grid, uint8
   const Halves magnitude = hn::Min(hn::Sub(biased, hn::Set(halves, lowest << kMantissaBits)),
                                    hn::Set(halves, kMantissaBits == 3 ? 0x7E : 0x7B));
   store_pair<T>(hn::OrAnd(magnitude, hn::ShiftRight<8>(signs), hn::Set(halves, 0x80)), codes);
+  return hn::Max(even, odd);
 }
 
 // The bits of each lane's largest magnitude in a unit. Those of NaN are above all others.
@@ -148,16 +151,23 @@ HWY_INLINE RowInts stream_codes(const CastJob& job, const Scaler& scaler, const 
                                 uint8_t* HWY_RESTRICT codes, uint8_t* HWY_RESTRICT scales) {
   const Grid grid = grid_of(kMantissaBits == 3 ? CastFormat::kE4M3 : CastFormat::kE5M2);
   RowInts largest = hn::Zero(IntTag());
+  // Told the constant, GCC would trade one product for two shifts and a sum.
+  const volatile uint32_t to_both_places = 1 << 23 | 1 << kMantissaBits;
+  const RowInts spread = ints(to_both_places);
   const auto encode_unit = [&](int at, RowFloats scale) HWY_ATTR {
-    for (int i = at; i < at + kStreamUnit; i += 2 * row_lanes()) {
-      encode_pair<kMantissaBits>(x + i, scale, grid, codes + i);
+    RowInts of_unit = encode_pair<kMantissaBits>(x + at, scale, spread, grid, codes + at);
+    HWY_UNROLL(4)
+    for (int i = 2 * row_lanes(); i < kStreamUnit; i += 2 * row_lanes()) {
+      of_unit = hn::Max(
+          of_unit, encode_pair<kMantissaBits>(x + at + i, scale, spread, grid, codes + at + i));
     }
+    return of_unit;
   };
   if (job.spec.is_per_tensor()) {
     const RowFloats scale = hn::Set(RowTag(), scaler.of_tensor().scale);
     for (int at = 0; at < count; at += kStreamUnit) {
-      largest = hn::Max(largest, largest_in_unit(x + at));
-      encode_unit(at, scale);
+      prefetch_ahead(x + at, kStreamUnit * sizeof(T));
+      largest = hn::Max(largest, encode_unit(at, scale));
     }
     return largest;
   }
