@@ -90,6 +90,7 @@ TEST_P(CpuCast, FiniteValuesRoundAsNvidiaDoesAlsoWhereTheScaleOverflowsThem) {
     if ((bits & 0x7F80) != 0x7F80) finite.push_back(bits);
   }
   std::vector<float> wide;
+  wide.reserve(finite.size());
   for (const uint16_t bits : finite) wide.push_back(BFloat16::decode(bits));
   for (const CastFormat format : {CastFormat::kE4M3, CastFormat::kE5M2}) {
     for (const float scale : {1.0F, 0.37F, 3e38F}) {
